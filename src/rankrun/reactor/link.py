@@ -1,0 +1,116 @@
+"""A two-way stream of frames over descriptors: a socket, or the pipes that sshd gives. Sending never blocks."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from rankrun.reactor.loop import Loop
+from rankrun.wire.codec import Malformed
+from rankrun.wire.framing import Decoder, Noise, Packet, encode
+
+# With this much unsent, whoever feeds the link should hold off.
+HIGH_WATER = 1 << 20
+
+
+def pulse(node_timeout: float) -> float:
+    """Seconds between pings."""
+    return min(1.0, node_timeout / 10)
+
+
+class Link:
+    """Owns its descriptors. `on_close` is called once, from the loop, unless `close` came first."""
+
+    def __init__(self, loop: Loop, read_fd: int, write_fd: int) -> None:
+        self.on_packet: Callable[[Packet], object] = lambda packet: None
+        self.on_noise: Callable[[bytes], object] = lambda data: None
+        self.on_close: Callable[[str], object] = lambda reason: None
+        self.on_drained: Callable[[], object] = lambda: None
+        self.decoder = Decoder()
+        self.closed = False
+        self._loop = loop
+        self._read_fd, self._write_fd = read_fd, write_fd
+        self._unsent = bytearray()
+        self._silent_pulses = 0
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        self.listen(True)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
+
+    def listen(self, wanted: bool) -> None:
+        if not self.closed:
+            self._loop.on_readable(self._read_fd, self._read if wanted else None)
+
+    def overdue(self, node_timeout: float) -> bool:
+        """Call once a pulse. We count pulses, not seconds, so our own stalls are not held against the peer."""
+        self._silent_pulses += 1
+        return (self._silent_pulses + 1) * pulse(node_timeout) >= node_timeout
+
+    def send(self, packet: Packet) -> None:
+        self.write(encode(packet))
+
+    def write(self, data: bytes) -> None:
+        if self.closed:
+            return
+        if not self._unsent:
+            data = data[self._try_write(data) :]
+        if data:
+            self._unsent += data
+            self._loop.on_writable(self._write_fd, self._flush)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._unsent.clear()
+        self._loop.on_readable(self._read_fd, None)
+        self._loop.on_writable(self._write_fd, None)
+        for fd in {self._read_fd, self._write_fd}:
+            os.close(fd)
+
+    def fail(self, reason: str) -> None:
+        if not self.closed:
+            self.close()
+            self.on_close(reason)
+
+    def _try_write(self, data: bytes | bytearray) -> int:
+        try:
+            return os.write(self._write_fd, data)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the reading side reports it, after the peer's last words
+            return len(data)
+
+    def _flush(self) -> None:
+        del self._unsent[: self._try_write(self._unsent)]
+        if not self._unsent:
+            self._loop.on_writable(self._write_fd, None)
+            self.on_drained()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._read_fd, 1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.fail("the connection closed")
+            return
+        self.decoder.feed(data)
+        self._silent_pulses = 0
+        while not self.closed:
+            try:
+                item = self.decoder.take()
+            except Malformed as error:
+                self.fail(f"the connection carried nonsense ({error})")
+                return
+            if item is None:
+                return
+            if isinstance(item, Noise):
+                self.on_noise(item.data)
+            else:
+                self.on_packet(item)

@@ -1,0 +1,45 @@
+"""Keeping secrets out of what rankrun prints and stores."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+HIDDEN = "<hidden>"
+
+_SECRET_NAME = re.compile(
+    r"SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|WEBHOOK|(?:TOKEN|KEY|AUTHORIZATION)(?![A-Z])"
+    r"|(?<![A-Z])(?:AUTH|PASS|PAT|DSN)(?![A-Z])|[_-]PWD(?![A-Z])",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+
+
+def value(name: str, text: str) -> str:
+    return HIDDEN if text and _SECRET_NAME.search(name) else _URL_PASSWORD.sub(HIDDEN, text)
+
+
+class Scrubber:
+    """Removes the values of an environment's secret-looking variables from other text."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        # Short values are switches such as USE_KEY=1, and hiding those would shred the text.
+        secrets = {text for name, text in env.items() if len(text) >= 6 and _SECRET_NAME.search(name)}
+        self._secrets = sorted(secrets, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        return _URL_PASSWORD.sub(HIDDEN, text)
+
+    def command(self, argv: list[str]) -> list[str]:
+        """Also hides the value in `--api-key X`, `--api-key=X` and `API_KEY=X`."""
+        shown = []
+        for previous, word in zip(["", *argv], argv):
+            name, equals, rest = word.partition("=")
+            if re.fullmatch(r"--[\w-]+", previous) and not word.startswith("-"):
+                word = value(previous, word)
+            elif equals and re.fullmatch(r"[\w.+-]+", name):
+                word = f"{name}={value(name, rest)}"
+            shown.append(self.text(word))
+        return shown

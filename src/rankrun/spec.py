@@ -1,0 +1,89 @@
+"""A job as the user asked for it, before any node has been seen."""
+
+from __future__ import annotations
+
+import signal
+from typing import NamedTuple
+
+from rankrun.wire.options import NodeOptions
+
+DEFAULT_LABEL = "{node}:{rank}: "
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int | None = None
+    user: str | None = None
+
+
+class Ssh(NamedTuple):
+    port: int | None = None
+    identity: str | None = None
+    options: list[str] = []
+
+
+class Rendezvous(NamedTuple):
+    """For a job whose launcher is started once on each node."""
+
+    host: str
+    port: int
+    nodes: int
+    job: str
+    static: bool  # each node has a --node-rank, and that of 0 controls
+    node_rank: int | None
+    is_host: bool | None  # None: whichever launcher owns the address and gets the port
+    token: str | None
+
+    @property
+    def endpoint(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Display(NamedTuple):
+    label: str = DEFAULT_LABEL
+    fold: bool = True
+    ranks: list[range] | None = None
+    local_ranks: list[range] | None = None
+    # Streams kept off the console (1 stdout, 2 stderr, 3 both) by local rank, with None for every other.
+    hidden: dict[int | None, int] = {}
+
+    def shows(self, rank: int, local_rank: int, stream: int) -> bool:
+        return (
+            (self.ranks is None or any(rank in span for span in self.ranks))
+            and (self.local_ranks is None or any(local_rank in span for span in self.local_ranks))
+            and not self.hidden.get(local_rank, self.hidden.get(None, 0)) & stream
+        )
+
+
+class JobSpec(NamedTuple):
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]  # the launching shell's
+    hosts: list[Host] = []  # none: this machine
+    rendezvous: Rendezvous | None = None
+    np: int | None = None
+    node: NodeOptions = NodeOptions()
+    ssh: Ssh = Ssh()
+    display: Display = Display()
+    stdin_rank: int | None = 0
+    log_dir: str | None = ".rankrun"
+    log_limit: int = 256 << 20
+    job_id: str | None = None  # TORCHELASTIC_RUN_ID, if not the run's own id
+    grace: float = 30.0
+    start_timeout: float = 60.0
+    node_timeout: float = 30.0
+    stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
+
+    @property
+    def notify_signals(self) -> list[int]:
+        return [number for number in (signal.SIGUSR1, signal.SIGUSR2) if number not in self.stop_signals]
+
+    def job_options(self) -> dict[str, str]:
+        """What must be the same for the whole job, by flag, to compare with a joining node's."""
+        return {
+            "-np": str(self.np or "unset"),
+            "--grace": f"{self.grace:g}",
+            "--node-timeout": f"{self.node_timeout:g}",
+            "--stdin": "none" if self.stdin_rank is None else str(self.stdin_rank),
+            "--signals-to-handle": ",".join(signal.Signals(number).name for number in self.stop_signals),
+        }

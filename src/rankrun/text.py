@@ -1,0 +1,82 @@
+"""Short forms of sets, sizes and times, for messages."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+
+_FOLDABLE = re.compile(r"[A-Za-z][\w.-]*", re.ASCII)
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """0,2-63"""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """rank 3, or ranks 0,2-63"""
+    distinct = set(numbers)
+    return f"rank{'s' * (len(distinct) != 1)} {ranges(distinct)}"
+
+
+def nodes(names: Iterable[str]) -> str:
+    """gpu[01-16],login"""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) <= 3:
+        return ",".join(distinct)
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+    # To ClusterShell, the punctuation of an address or of a second agent on a host means something else.
+    folded = NodeSet.fromlist([name for name in distinct if _FOLDABLE.fullmatch(name)], resolver=RESOLVER_NOGROUP)
+    return ",".join(filter(None, [str(folded), *(name for name in distinct if not _FOLDABLE.fullmatch(name))]))
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts n2 before n10."""
+    return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", name)]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(octets: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if octets < 1024:
+            return f"{octets:.4g} {unit}" if octets == int(octets) else f"{octets:.1f} {unit}"
+        octets /= 1024
+    return f"{octets:.1f} TiB"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def printable(text: str) -> str:
+    """Someone else's text, made safe to quote on a terminal."""
+    return _CONTROL.sub("", text).encode(errors="replace").decode()
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,198 @@
+"""Everything that crosses a link. docs/architecture.md shows the order in which they are sent."""
+
+from typing import Any, NamedTuple, Optional, Union
+
+from rankrun.wire.facts import Facts, Survey
+from rankrun.wire.options import NodeOptions
+
+# Raised whenever a message changes, since nodes that join by themselves bring their own copy of rankrun.
+PROTOCOL = 1
+
+STDOUT, STDERR = 1, 2
+
+# The forms of Output.
+LINES = 0  # whole lines; only a huge line or a stream's last can lack its newline
+DRAFT = 1  # what is unfinished right now (a bar, a prompt); replaces the draft before it
+SNAPSHOT = 2  # an occasional copy of a progress bar as whole lines, for files
+
+
+class Output(NamedTuple):
+    rank: int
+    stream: int
+    form: int
+    data: bytes
+
+
+class Ping(NamedTuple):
+    """Sent both ways; only its absence matters."""
+
+
+# Controller to agent
+
+
+class Program(NamedTuple):
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]  # laid over the agent's own
+
+
+class Prepare(NamedTuple):
+    program: Optional[Program]  # None to a node that joined, which supplies its own
+    node_timeout: float
+    beacon: Optional[str]  # what to answer in the route test, or None to open no port
+    env_names: list[str]  # the variables to report; a final * matches any ending
+
+
+class Target(NamedTuple):
+    node: str
+    addresses: list[str]
+    port: int
+    beacon: str
+
+
+class Explore(NamedTuple):
+    targets: list[Target]
+    ports: int
+    check_ports: list[int]
+
+
+class RankStart(NamedTuple):
+    rank: int
+    env: dict[str, str]
+
+
+class Start(NamedTuple):
+    ranks: list[RankStart]  # in order of local rank
+    env: dict[str, str]
+    stdin_rank: Optional[int] = None
+    draft_interval: Optional[float] = None  # None: only the stdin rank's drafts are wanted
+    verbatim: bool = False  # leave carriage returns as they are
+
+
+class Input(NamedTuple):
+    data: str  # bytes as Latin-1; empty at the end of input
+
+
+class Notify(NamedTuple):
+    """Pass on a signal that must not end the job."""
+
+    signal: int
+
+
+class Stop(NamedTuple):
+    signal: int
+    grace: float
+
+
+class Pause(NamedTuple):
+    """The controller is being suspended, or is back."""
+
+    paused: bool
+
+
+class Finish(NamedTuple):
+    """End whatever is left, send the last output, and exit."""
+
+
+# Agent to controller
+
+
+class Hello(NamedTuple):
+    pass
+
+
+class Prepared(NamedTuple):
+    facts: Facts
+
+
+class Explored(NamedTuple):
+    survey: Survey
+
+
+class Started(NamedTuple):
+    pids: list[int]
+
+
+class InputTaken(NamedTuple):
+    pass
+
+
+class Unheard(NamedTuple):
+    """These ranks have no handler for a Notify signal, so they were spared it."""
+
+    signal: int
+    ranks: list[int]
+
+
+class Exited(NamedTuple):
+    rank: int
+    code: int  # negative: killed by that signal
+    stopped: bool  # it had been told to stop
+    forced: bool  # it was killed by us
+    last_lines: list[str]
+    error_file: str  # what torch's @record wrote
+
+
+class Stopped(NamedTuple):
+    """All that was told to stop has ended, or was killed."""
+
+
+class Finished(NamedTuple):
+    unkillable: list[str]
+
+
+# Between the controller and a node that joins by itself
+
+
+class Challenge(NamedTuple):
+    protocol: int
+    nonce: str
+
+
+class Join(NamedTuple):
+    nonce: str
+    proof: Optional[str]
+    job: str
+    nodes: int
+    node_rank: Optional[int]
+    hostname: str
+    options: NodeOptions
+    job_options: dict[str, str]  # those that only the controller decides
+
+
+class Welcome(NamedTuple):
+    proof: Optional[str]
+    name: str
+    run_id: str
+
+
+class Refused(NamedTuple):
+    reason: str
+    fix: str
+
+
+class Signalled(NamedTuple):
+    """A joined node's launcher received this signal."""
+
+    signal: int
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Planned(NamedTuple):
+    plan: dict[str, Any]  # this node's part, for its run directory
+
+
+class Outcome(NamedTuple):
+    exit_code: int
+    text: str
+    report: dict[str, Any]
+
+
+Message = Union[
+    Ping, Prepare, Explore, Start, Input, Notify, Stop, Pause, Finish,
+    Hello, Prepared, Explored, Started, InputTaken, Unheard, Exited, Stopped, Finished,
+    Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,
+]  # fmt: skip
