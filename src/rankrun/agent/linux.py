@@ -1,0 +1,20 @@
+"""The system calls that the standard library lacks."""
+
+from __future__ import annotations
+
+try:
+    import ctypes
+
+    _libc: ctypes.CDLL | None = ctypes.CDLL(None, use_errno=True)
+except (ImportError, OSError):  # Python built without libffi, or linked statically
+    _libc = None
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def prctl(option: int, value: int) -> bool:
+    if _libc is None:
+        return False
+    zero = ctypes.c_ulong(0)
+    return bool(_libc.prctl(option, ctypes.c_ulong(value), zero, zero, zero) == 0)

@@ -1,0 +1,66 @@
+"""Ports that will still be free when a rank gets round to binding them.
+
+Holding a port open would keep the rank out too. Instead, take one from outside the range that the kernel hands to
+outgoing connections, and keep other rankrun jobs away with a lock: an abstract Unix socket, which belongs to the
+network namespace as the port does, and goes when this process goes.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+
+
+class PortClaims:
+    def __init__(self) -> None:
+        self._locks: list[socket.socket] = []
+
+    def claim(self, port: int) -> bool:
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0rankrun-port-{port}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                lock.close()
+                return False
+        if not _bindable(port):
+            lock.close()
+            return False
+        self._locks.append(lock)
+        return True
+
+    def claim_any(self, count: int) -> list[int]:
+        pool = _pool()
+        start = int.from_bytes(os.urandom(4), "big")
+        found: list[int] = []
+        for step in range(len(pool)):
+            if len(found) == count:
+                break
+            if self.claim(port := pool[(start + step) % len(pool)]):
+                found.append(port)
+        return found
+
+
+def _pool() -> range:
+    try:
+        with open("/proc/sys/net/ipv4/ip_local_port_range") as file:
+            low, high = map(int, file.read().split())
+    except (OSError, ValueError):
+        low, high = 32768, 60999
+    # Below 29400, to stay clear of torchrun's defaults and Kubernetes' node ports.
+    widest = max(range(10000, min(low, 29400)), range(high + 1, 65536), key=len)
+    return widest if len(widest) >= 1000 else range(10000, 29400)
+
+
+def _bindable(port: int) -> bool:
+    """Binds without listening, so nothing can connect."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(("", port))
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EACCES):
+                return False
+    return True

@@ -1,0 +1,103 @@
+"""Gathering a node's facts.
+
+Each probe runs in a child of its own, all at once. One that raises, crashes in a vendor's library or hangs on a dead
+mount costs its fact, which stays unknown, and nothing else.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import signal
+from contextlib import suppress
+from typing import Any, Callable
+
+from rankrun.reactor.loop import Loop
+from rankrun.wire.codec import dump, load
+from rankrun.wire.facts import Facts
+from rankrun.wire.messages import Program
+
+TIME_LIMIT = 10.0
+
+# Each names a field of Facts, and the module of this package whose `probe(program)` fills it.
+PROBES = ("problems", "addresses", "cpus", "gpus")
+
+
+def gather(loop: Loop, program: Program, env_names: list[str], done: Callable[[Facts], object]) -> None:
+    exact = set(env_names)
+    prefixes = tuple(name[:-1] for name in env_names if name.endswith("*"))
+    env = {name: value for name, value in program.env.items() if name in exact or name.startswith(prefixes)}
+    unknown: dict[str, str] = {}
+    facts: dict[str, Any] = {"hostname": os.uname().nodename, "env": env, "unknown": unknown}
+    waiting = set(PROBES)
+
+    def answered(name: str, answer: dict[str, Any]) -> None:
+        if "value" in answer:
+            facts[name] = answer["value"]
+        else:
+            unknown[name] = answer["error"]
+        waiting.remove(name)
+        if not waiting:
+            done(load(Facts, facts))
+
+    for name in PROBES:
+        try:
+            _Child(loop, name, program, answered)
+        except OSError as error:
+            answered(name, {"error": str(error)})
+
+
+class _Child:
+    def __init__(self, loop: Loop, name: str, program: Program, done: Callable[[str, dict[str, Any]], object]) -> None:
+        self._loop, self._name, self._done = loop, name, done
+        self._answer = b""
+        self._fd, write_end = os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                _answer(name, program, write_end)
+            finally:
+                os._exit(0)
+        os.close(write_end)
+        loop.on_readable(self._fd, self._read)
+        self._timer = loop.after(TIME_LIMIT, self._expire)
+
+    def _read(self) -> None:
+        if data := os.read(self._fd, 1 << 16):
+            self._answer += data
+            return
+        try:
+            answer = json.loads(self._answer)
+        except ValueError:
+            answer = {"error": "the probe crashed"}
+        self._end(answer)
+
+    def _expire(self) -> None:
+        with suppress(OSError):
+            os.killpg(self._pid, signal.SIGKILL)
+        self._end({"error": f"no answer in {TIME_LIMIT:g} s"})
+
+    def _end(self, answer: dict[str, Any]) -> None:
+        self._timer.cancel()
+        self._loop.on_readable(self._fd, None)
+        os.close(self._fd)
+        self._done(self._name, answer)
+
+
+def _answer(name: str, program: Program, fd: int) -> None:
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A probe that cannot be killed must not hold the link, or the pipe that the keeper watches.
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+    os.dup2(fd, 3, inheritable=False)
+    os.closerange(4, 1024)
+    try:
+        answer = {"value": dump(importlib.import_module(f"{__name__}.{name}").probe(program))}
+    except Exception as error:
+        answer = {"error": f"{type(error).__name__}: {error}"}
+    with open(3, "w") as file:
+        json.dump(answer, file)

@@ -1,0 +1,61 @@
+"""The addresses of the interfaces that are up, asked of the kernel over netlink as getifaddrs does."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+from rankrun.agent.probes import files, netlink
+from rankrun.wire.facts import Address
+from rankrun.wire.messages import Program
+
+_RTM_GETADDR = 22
+_IFA_ADDRESS, _IFA_LOCAL, _IFA_LABEL = 1, 2, 3
+_IFA_F_DADFAILED = 0x08
+_SIOCGIFFLAGS = 0x8913
+_IFF_UP = 0x1
+
+
+def probe(program: Program) -> list[Address]:
+    default = _default_routes()
+    found = []
+    for device, label, ip, prefix in _assigned():
+        if _is_up(device):
+            speed = files.read_int(f"/sys/class/net/{device}/speed")
+            found.append(
+                Address(label, ip, prefix, speed if speed and speed > 0 else None, _physical(device), device in default)
+            )
+    return found
+
+
+def _assigned() -> Iterator[tuple[str, str, str, int]]:
+    names = dict(socket.if_nameindex())
+    for body in netlink.request(_RTM_GETADDR, bytes(8), dump=True):
+        family, prefix, flags, _, index = struct.unpack_from("BBBBI", body)
+        if family in (socket.AF_INET, socket.AF_INET6) and index in names and not flags & _IFA_F_DADFAILED:
+            values = dict(netlink.attributes(body[8:]))
+            ip = socket.inet_ntop(family, values.get(_IFA_LOCAL) or values[_IFA_ADDRESS])
+            # An alias such as eth0:1 is an interface of its own to Gloo and NCCL.
+            label = os.fsdecode(values.get(_IFA_LABEL, b"").rstrip(b"\0"))
+            yield names[index], label or names[index], ip, prefix
+
+
+def _is_up(device: str) -> bool:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+        answer = fcntl.ioctl(asker, _SIOCGIFFLAGS, struct.pack("40s", os.fsencode(device)))
+    return bool(struct.unpack_from("H", answer, 16)[0] & _IFF_UP)
+
+
+def _physical(device: str) -> bool:
+    """A card, or a bond, VLAN or bridge that rests on one."""
+    names = files.entries(f"/sys/class/net/{device}")
+    return "device" in names or any(_physical(name[6:]) for name in names if name.startswith("lower_"))
+
+
+def _default_routes() -> set[str]:
+    v4 = [line.split() for line in (files.read("/proc/net/route") or "").splitlines()]
+    v6 = [line.split() for line in (files.read("/proc/net/ipv6_route") or "").splitlines()]
+    return {row[0] for row in v4 if row[1] == row[7] == "00000000"} | {row[-1] for row in v6 if row[1] == "00"} - {"lo"}

@@ -1,0 +1,107 @@
+"""The agent's side of the protocol."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import suppress
+
+from rankrun.agent import probes
+from rankrun.agent.ports import PortClaims
+from rankrun.agent.ranks import Supervisor
+from rankrun.agent.routes import Beacon, RouteTest
+from rankrun.reactor.link import Link, pulse
+from rankrun.reactor.loop import Loop
+from rankrun.wire import messages as m
+from rankrun.wire.facts import Survey
+from rankrun.wire.framing import Packet
+
+
+class Worker:
+    def __init__(self, link_in: int, link_out: int, keeper_alive: int, scratch: str | None) -> None:
+        self._loop = Loop()
+        self._link = Link(self._loop, link_in, link_out)
+        self._link.on_packet = self._receive
+        self._supervisor = Supervisor(self._loop, self._link, scratch)
+        self._ports = PortClaims()
+        self._program: m.Program | None = None
+        self._beacon: Beacon | None = None
+        self._paused = self._finishing = False
+        self._keeper_alive = keeper_alive
+        self._loop.on_readable(keeper_alive, self._keeper_died)
+        self._loop.on_signal(signal.SIGTERM, lambda _: self._give_up("its agent received SIGTERM"))
+
+    def run(self) -> None:
+        link = self._link
+        link.send(m.Hello())
+        self._loop.run_until(lambda: self._finishing or link.closed)
+        link.send(m.Finished(self._supervisor.clean_up(linger=0 if link.closed else 0.25)))
+        self._loop.run_until(lambda: not link.backlog)
+
+    def _keeper_died(self) -> None:
+        self._loop.on_readable(self._keeper_alive, None)
+        self._give_up("its agent was killed")
+
+    def _give_up(self, reason: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{reason}\n".encode())
+        self._link.close()
+
+    def _pulse(self, node_timeout: float) -> None:
+        if self._paused:
+            return
+        if self._link.overdue(node_timeout):
+            self._give_up(f"it heard nothing from the controller for {node_timeout:g} s")
+        elif not self._link.backlog:
+            self._link.send(m.Ping())
+
+    def _receive(self, packet: Packet) -> None:
+        if isinstance(packet, m.Prepare):
+            self._prepare(packet)
+        elif isinstance(packet, m.Explore):
+            self._explore(packet)
+        elif isinstance(packet, m.Start) and self._program:
+            if self._beacon:
+                self._beacon.close()
+                self._beacon = None
+            self._supervisor.start(self._program, packet)
+        elif isinstance(packet, m.Input) and self._supervisor.stdin:
+            self._supervisor.stdin.write(packet.data.encode("latin-1"))
+        elif isinstance(packet, m.Notify):
+            self._supervisor.notify(packet.signal)
+        elif isinstance(packet, m.Stop):
+            self._supervisor.stop(packet.signal, packet.grace)
+        elif isinstance(packet, m.Pause):
+            self._paused = packet.paused
+            self._supervisor.pause(packet.paused)
+        elif isinstance(packet, m.Finish):
+            self._finishing = True
+
+    def _prepare(self, order: m.Prepare) -> None:
+        assert order.program
+        self._program = order.program._replace(env={**_login_environment(), **order.program.env})
+        self._loop.every(pulse(order.node_timeout), lambda: self._pulse(order.node_timeout))
+        if order.beacon:
+            self._beacon = Beacon(self._loop, order.beacon)
+        port = self._beacon.port if self._beacon else 0
+        probes.gather(
+            self._loop,
+            self._program,
+            order.env_names,
+            lambda facts: self._link.send(m.Prepared(facts._replace(beacon_port=port))),
+        )
+
+    def _explore(self, order: m.Explore) -> None:
+        busy = [port for port in order.check_ports if not self._ports.claim(port)]
+        ports = self._ports.claim_any(order.ports)
+        RouteTest(self._loop, order.targets, lambda routes: self._link.send(m.Explored(Survey(routes, ports, busy))))
+
+
+def _login_environment() -> dict[str, str]:
+    """As this process was given it: Python adds LC_CTYPE to os.environ in the C locale."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return dict(os.environ)
+    return {name: value for name, equals, value in entries if name and equals}
