@@ -1,0 +1,60 @@
+"""Host files as Open MPI, MPICH, DeepSpeed and PBS spell them."""
+
+from __future__ import annotations
+
+import re
+
+from rankrun import typed_files
+from rankrun.cluster import hosts
+from rankrun.errors import UsageError
+from rankrun.spec import Host
+
+_SLOT_KEYS = ("slots", "slot", "cpu", "count", "ncpus", "np")
+
+
+def read(path: str) -> list[Host]:
+    return parse(typed_files.read(path, "the host file"), path)
+
+
+def parse(content: str, path: str) -> list[Host]:
+    found = hosts.HostList()
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", content), 1):
+        try:
+            _add_line(found, line)
+        except ValueError as error:
+            raise UsageError(
+                f"{path}:{number}: {line.strip()[:120]!r}: {error}. Write NAME, NAME:SLOTS or NAME slots=SLOTS."
+            ) from None
+    listed = found.hosts(lines_are_slots=True)
+    if not listed:
+        raise UsageError(f"the host file {path} lists no host. Write one a line: NAME, NAME:SLOTS or NAME slots=SLOTS.")
+    return listed
+
+
+def _add_line(found: hosts.HostList, line: str) -> None:
+    words = hosts.split(re.sub(r"\s*=\s*", "=", line.partition("#")[0]))
+    entries = [word for word in words if "=" not in word]
+    fields: dict[str, str] = {}
+    for key, _, value in (word.partition("=") for word in words if "=" in word):
+        key = key.lower().replace("-", "_")
+        key = "slots" if key in _SLOT_KEYS else {"username": "user", "slots_max": "max_slots"}.get(key, key)
+        if key not in ("slots", "max_slots", "user"):
+            hint = {"port": "; use --ssh-port, or Port in ~/.ssh/config", "ifhn": "; use --network"}.get(key, "")
+            raise ValueError(f"{key}= is not understood{hint}")
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"it gives {key} twice")
+    if len(entries) == 2 and entries[1].isdigit() and "slots" not in fields:  # "node1 4"
+        fields["slots"] = entries.pop()
+    if len(entries) > 1 and "," not in line.partition("#")[0]:
+        # Not taken as several hosts: "10.0.0.1 node1" is one machine, and "node1 slots 4" a slip.
+        raise ValueError(f"{entries[1]!r} is not understood after the host name")
+    if fields and not entries:
+        raise ValueError("it names no host")
+    most = hosts.slot_count(fields["max_slots"]) if "max_slots" in fields else None
+    slots = hosts.slot_count(fields["slots"]) if "slots" in fields else most
+    if most is not None and slots is not None and slots > most:
+        raise ValueError("slots is more than max_slots")
+    for entry in entries:
+        if entry.isdigit():
+            raise ValueError(f"{entry!r} is not a host name")
+        found.add(f"{fields['user']}@{entry}" if "user" in fields else entry, slots)

@@ -1,0 +1,94 @@
+"""Starting an agent on each listed host, a bounded number at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Callable
+
+from rankrun.cluster import bootstrap, environment, ssh
+from rankrun.cluster.process import AgentProcess
+from rankrun.plan.model import Finding
+from rankrun.reactor.loop import Loop
+from rankrun.spec import Host, JobSpec
+
+PARALLEL = 32
+# A login that takes longer gives up its place, so that dead hosts cannot keep the rest from being tried.
+_SLOW = 5.0
+_RETRIES = 6
+
+
+class Launcher:
+    def __init__(
+        self,
+        loop: Loop,
+        spec: JobSpec,
+        hosts: list[Host],
+        on_ready: Callable[[Host, AgentProcess], object],
+        on_failure: Callable[[Finding], object],
+    ) -> None:
+        self.processes: list[AgentProcess] = []
+        self._loop, self._spec = loop, spec
+        self._env = environment.for_agent(spec)
+        self._on_ready, self._on_failure = on_ready, on_failure
+        self._queue = deque((host, 0) for host in hosts)
+        self._connecting: set[AgentProcess] = set()
+        self._latest: dict[str, AgentProcess] = {}
+        self._cancelled = False
+        loop.after(0, self._advance)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def last_words(self, name: str) -> str:
+        """Why a host might not have answered yet."""
+        if name not in self._latest:
+            return "its turn had not come"
+        process = self._latest[name]
+        if bootstrap.READY.decode() in process.said():
+            return "the login worked, but Python did not start"
+        return f"the login's last words were: {process.last_line()}" if process.last_line() else ""
+
+    def _advance(self) -> None:
+        while self._queue and len(self._connecting) < PARALLEL and not self._cancelled:
+            self._start(*self._queue.popleft())
+
+    def _release(self, process: AgentProcess) -> None:
+        self._connecting.discard(process)
+        self._advance()
+
+    def _start(self, host: Host, tries: int) -> None:
+        local = ssh.is_this_machine(host, self._spec.ssh)
+        argv = bootstrap.local_command() if local else ssh.command(host, self._spec.ssh)
+
+        def ready(process: AgentProcess) -> None:
+            self._release(process)
+            if not self._cancelled:
+                self._on_ready(host, process)
+
+        def retry() -> None:
+            self._queue.append((host, tries + 1))
+            self._advance()
+
+        def failed(process: AgentProcess) -> None:
+            self._release(process)
+            said = process.said()
+            if local:
+                message = f"the agent did not start: {' / '.join(said.splitlines()[-3:]) or 'it said nothing'}"
+                self._on_failure(Finding("node.no-agent", "error", [host.name], message, "Reinstall rankrun."))
+            elif tries < _RETRIES and ssh.worth_retrying(said):
+                self._loop.after(0.1 * 2**tries, retry)
+            else:
+                self._on_failure(ssh.explain(host.name, said))
+
+        try:
+            process = AgentProcess(self._loop, argv, self._env, ready, failed)
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            fix = "Install the OpenSSH client." if missing else "Raise this machine's limits (ulimit -n and -u)."
+            message = f"cannot run {argv[0]} on the launching machine: {error.strerror}"
+            self._on_failure(Finding("ssh.no-client", "error", [host.name], message, fix))
+            return
+        self.processes.append(process)
+        self._latest[host.name] = process
+        self._connecting.add(process)
+        self._loop.after(_SLOW, lambda: self._release(process))

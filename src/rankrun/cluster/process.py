@@ -1,0 +1,138 @@
+"""A child process with an agent at its far end: the agent itself, or the ssh that leads to it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+from typing import Callable
+
+from rankrun import text
+from rankrun.cluster import bootstrap
+from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.wire.messages import Hello
+
+_KEPT = 8192
+
+
+class AgentProcess:
+    """Calls `on_ready` when the agent has said hello, or `on_failure` if the link closes first."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        argv: list[str],
+        env: dict[str, str],
+        on_ready: Callable[[AgentProcess], object],
+        on_failure: Callable[[AgentProcess], object],
+    ) -> None:
+        self._loop, self._on_ready = loop, on_ready
+        self._stdout = self._stderr = b""
+        self._greeted = False
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._errors, errors_end = os.pipe()
+            try:
+                # In a session of its own, so that Ctrl-C reaches only us and ranks get it once, from their agent.
+                self._process = subprocess.Popen(
+                    argv,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=errors_end,
+                    env=env,
+                    start_new_session=True,
+                )
+            except OSError:
+                os.close(self._errors)
+                raise
+            finally:
+                os.close(errors_end)
+            fd = ours.detach()
+        os.set_blocking(self._errors, False)
+        loop.on_readable(self._errors, self._read_errors)
+        self.link = Link(loop, fd, fd)
+        self.link.on_noise = self._noise
+        self.link.on_packet = self._first_packet
+        self.link.on_close = lambda _: self.when_ended(lambda: on_failure(self))
+
+    def said(self) -> str:
+        """What it wrote outside the protocol: before the agent started, everything; afterwards, what came since."""
+        self._read_errors()
+        return text.printable((self._stdout + self._stderr).decode(errors="replace"))
+
+    def last_line(self) -> str:
+        return self.said().strip().rpartition("\n")[2]
+
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def when_ended(self, callback: Callable[[], object], patience: float = 0.5) -> None:
+        """ssh closes the link before it says why."""
+        if self.ended() or patience <= 0:
+            callback()
+        else:
+            self._loop.after(0.01, lambda: self.when_ended(callback, patience - 0.01))
+
+    def terminate(self) -> None:
+        """Never SIGKILL first: a local agent must get to end its ranks. The group includes any ProxyCommand."""
+        self.link.close()
+        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.05)
+
+    def _signal(self, number: int) -> None:
+        if not self.ended():
+            with suppress(OSError):
+                os.killpg(self._process.pid, number)
+
+    def _noise(self, data: bytes) -> None:
+        self._stdout += data
+        if not self._greeted and bootstrap.READY in self._stdout:
+            self._greeted = True
+            self.link.write(bootstrap.payload())
+        self._stdout = self._stdout[-_KEPT:]
+
+    def _first_packet(self, packet: object) -> None:
+        if isinstance(packet, Hello):
+            self._read_errors()
+            self._stdout = self._stderr = b""
+            self.link.on_noise = lambda _: None
+            self._on_ready(self)
+
+    def _read_errors(self) -> None:
+        if self._errors < 0:
+            return
+        try:
+            data = os.read(self._errors, 1 << 16)
+        except BlockingIOError:
+            return
+        self._stderr = (self._stderr + data)[-_KEPT:]
+        if not data:
+            self._loop.on_readable(self._errors, None)
+            os.close(self._errors)
+            self._errors = -1
+
+
+def end_all(loop: Loop, processes: list[AgentProcess]) -> None:
+    """Leaves none of them running, and returns even if one cannot be killed."""
+    for process in processes:
+        process.terminate()
+    left = list(processes)
+
+    def all_ended() -> bool:
+        while left and left[-1].ended():
+            left.pop()
+        return not left
+
+    ticker = loop.every(0.002, lambda: None)
+    loop.run_until(all_ended, 1.0)
+    ticker.cancel()
+    for process in left:
+        process.kill()

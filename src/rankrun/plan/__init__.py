@@ -1,0 +1,1 @@
+"""Facts in, plan out. Every rule is a pure function of data."""

@@ -1,0 +1,76 @@
+"""Which of a node's addresses a job may use, and what the user's variables select among them."""
+
+from __future__ import annotations
+
+import ipaddress
+
+from rankrun.plan.model import Node
+from rankrun.wire.facts import Address
+
+# Container plumbing and tunnels: used only when nothing else reaches the other nodes.
+_LAST_RESORT = ("docker", "br-", "virbr", "veth", "cni", "podman", "lxc", "lxd", "flannel", "cali", "cilium", "kube-",
+                "tun", "tap", "tailscale", "wg", "zt")  # fmt: skip
+_MOST_CANDIDATES = 32
+
+
+def matches(address: Address, wanted: str) -> bool:
+    """`wanted` is an interface, a subnet or an address."""
+    if wanted == address.interface:
+        return True
+    try:
+        return ipaddress.ip_address(address.ip) in ipaddress.ip_network(wanted, strict=False)
+    except ValueError:
+        return False
+
+
+def subnet(address: Address) -> str:
+    return str(ipaddress.ip_network((address.ip, address.prefix), strict=False))
+
+
+def nccl_selects(value: str, interface: str) -> bool:
+    """NCCL_SOCKET_IFNAME: a list of prefixes; ^ excludes them, and = makes them whole names."""
+    excludes = value.startswith("^")
+    value = value.removeprefix("^")
+    names = [name.partition(":")[0] for name in value.removeprefix("=").split(",") if name]
+    interface = interface.partition(":")[0]
+    return excludes != (interface in names if value.startswith("=") else interface.startswith(tuple(names)))
+
+
+def is_first(node: Node, address: Address) -> bool:
+    """Gloo can be told an interface but not an address, and takes the interface's first."""
+    return address == next(other for other in node.facts.addresses or () if other.interface == address.interface)
+
+
+def preference(node: Node, address: Address) -> tuple[object, ...]:
+    """Sorts the best first."""
+    env = node.facts.env
+    return (
+        address.loopback,
+        address.interface not in env.get("GLOO_SOCKET_IFNAME", address.interface).split(","),
+        not nccl_selects(env.get("NCCL_SOCKET_IFNAME") or "^", address.interface),
+        address.interface.startswith(_LAST_RESORT),
+        not is_first(node, address),
+        not address.physical,
+        -(address.speed or 0),
+        address.v6,
+        not address.default_route,
+    )
+
+
+def candidates(node: Node) -> list[Address]:
+    """The best first. A link-local address is useless without a zone, which the libraries cannot pass on."""
+    wanted = node.options.network
+    usable = [
+        address
+        for address in node.facts.addresses or ()
+        if not address.link_local and (not wanted or any(matches(address, entry) for entry in wanted))
+    ]
+    return sorted(usable, key=lambda address: preference(node, address))[:_MOST_CANDIDATES]
+
+
+def listing(node: Node) -> str:
+    by_interface: dict[str, list[str]] = {}
+    for address in node.facts.addresses or ():
+        if not address.link_local:
+            by_interface.setdefault(address.interface, []).append(f"{address.ip}/{address.prefix}")
+    return ", ".join(f"{name} ({' '.join(ips)})" for name, ips in by_interface.items()) or "none"

@@ -1,0 +1,51 @@
+"""How many ranks go on each node."""
+
+from __future__ import annotations
+
+from rankrun import text
+from rankrun.errors import UsageError
+from rankrun.plan import gpus
+from rankrun.plan.model import Finding, Node
+
+
+def fill(np: int, capacities: list[int | None]) -> list[int]:
+    """Nodes are filled in order. One with no stated capacity counts as one slot, and shares what is left over."""
+    counts, left = [], np
+    for capacity in capacities:
+        counts.append(min(left, capacity or 1))
+        left -= counts[-1]
+    open_ended = [index for index, capacity in enumerate(capacities) if capacity is None]
+    if left and not open_ended:
+        raise UsageError(
+            f"-np {np} asks for more than the {text.count(np - left, 'slot')} on {text.count(len(counts), 'node')}."
+            " Lower -np, or add hosts or slots."
+        )
+    for place, index in enumerate(open_ended):
+        counts[index] += left // len(open_ended) + (place < left % len(open_ended))
+    return counts
+
+
+def place(np: int | None, nodes: list[Node]) -> tuple[list[int], list[Finding]]:
+    capacities = [_capacity(node) for node in nodes]
+    empty = [node.name for node, capacity in zip(nodes, capacities) if capacity == 0]
+    if empty:
+        fix = "Check the driver and CUDA_VISIBLE_DEVICES, or give a number of ranks."
+        return [], [Finding("ranks.no-gpu", "error", empty, "--nproc-per-node gpu, but no GPU is visible", fix)]
+    if np is None:
+        return [capacity or len(gpus.visible(node.facts)) or 1 for node, capacity in zip(nodes, capacities)], []
+    try:
+        return fill(np, capacities), []
+    except UsageError as error:
+        return [], [Finding("usage.np", "error", [], str(error))]
+
+
+def _capacity(node: Node) -> int | None:
+    wanted = node.options.per_node
+    if wanted is None:
+        return node.slots
+    if wanted.isdigit():
+        return int(wanted)
+    devices = 0 if wanted == "cpu" else len(gpus.visible(node.facts))
+    if devices or wanted == "gpu":
+        return devices
+    return len(node.facts.cpus.allowed) if node.facts.cpus else 1
