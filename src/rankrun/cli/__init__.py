@@ -1,0 +1,1 @@
+"""Arguments and configuration to a JobSpec, and a module per command."""

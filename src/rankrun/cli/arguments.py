@@ -1,0 +1,120 @@
+"""Options from the command line and the environment, each with where it came from.
+
+The words are scanned here and argparse only lays out the help. It looks at every word before it parses any, so a
+script's own `-n` or `--log` can abort the launch, as it does under torchrun.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rankrun import text
+from rankrun.cli.options import OPTIONS, VARIABLES, Option
+from rankrun.errors import UsageError
+
+_SOURCES = ("flag", "environment", "config")
+
+
+class Given(NamedTuple):
+    value: Any
+    source: str
+    origin: str  # for messages: the flag, the variable, or the file and key
+
+
+class HelpWanted(Exception):
+    pass
+
+
+class Choices:
+    """The options that were given. Fill it from the strongest source to the weakest."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, Given] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.given
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.given[name].value if name in self.given else default
+
+    def origin(self, name: str) -> str:
+        return self.given[name].origin if name in self.given else f"--{name}"
+
+    def offer(self, option: Option, value: Any, source: str, origin: str) -> None:
+        self.given.setdefault(option.name, Given(value, source, origin))
+
+    def drop_weaker(self, name: str, *others: str) -> None:
+        """Forget those of `others` that come from a weaker source than `name`."""
+        for other in others:
+            if name in self and other in self:
+                strengths = [_SOURCES.index(self.given[each].source) for each in (name, other)]
+                if strengths[0] < strengths[1]:
+                    del self.given[other]
+
+    def one_of(self, first: str, second: str) -> None:
+        self.drop_weaker(first, second)
+        self.drop_weaker(second, first)
+        if self.get(first) not in (None, False) and self.get(second) not in (None, False):
+            raise UsageError(f"{self.origin(first)} and {self.origin(second)} cannot be used together. Choose one.")
+
+
+def converted(option: Option, word: str, origin: str) -> Any:
+    try:
+        if "\0" in word:
+            raise ValueError("it has a NUL character")
+        return option.convert(word)
+    except ValueError as error:
+        raise UsageError(f"{origin} {word[:80]!r}: {str(error).removesuffix('.')}.".replace("?.", "?")) from None
+
+
+def scan(words: list[str], extra: Iterable[Option] = ()) -> tuple[Choices, list[str]]:
+    """The options, and the program with its arguments."""
+    known = {spelling: option for option in (*OPTIONS.values(), *extra) for spelling in option.spellings}
+    choices, rest = Choices(), list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if word in ("-h", "--help"):
+            raise HelpWanted
+        flag, attached = _split(word, known)
+        option = known[flag]
+        if option.metavar is None:
+            if attached is not None:
+                raise UsageError(f"{flag} takes no value. Write it alone.")
+            value: Any = True
+        elif attached is None and (not rest or rest[0] == "--" or rest[0].partition("=")[0] in known):
+            raise UsageError(f"{flag} needs a value: {flag} {option.metavar}")
+        else:
+            value = converted(option, rest.pop(0) if attached is None else attached, flag)
+        if option.repeats:
+            value = [*choices.get(option.name, []), value]
+        choices.given[option.name] = Given(value, "flag", flag)
+    return choices, rest
+
+
+def _split(word: str, known: Mapping[str, Option]) -> tuple[str, str | None]:
+    flag, equals, value = word.partition("=")
+    if flag in known:
+        return flag, value if equals else None
+    if match := re.fullmatch(r"(-np|-[rt])([0-9].*)|(-[Hx])(.+)", word, re.DOTALL):
+        return match[1] or match[3], match[2] or match[4]
+    longer = [spelling for spelling in known if spelling.startswith(flag)]
+    hint = f" Flags are not abbreviated: did you mean {longer[0]}?" if longer else text.suggestion(flag, known)
+    raise UsageError(f"unknown option {flag}.{hint or ' See rankrun --help.'} The program's own options go after it.")
+
+
+def add_environment(choices: Choices, env: Mapping[str, str]) -> None:
+    for name, option in OPTIONS.items():
+        variables = VARIABLES.get(name, []) + ["PET_" + name.upper().replace("-", "_")] * option.torchrun
+        variable = next((variable for variable in variables if env.get(variable)), None)
+        if variable is None or name in choices:
+            continue
+        if option.metavar:
+            choices.offer(option, converted(option, env[variable], variable), "environment", variable)
+        elif not re.fullmatch(r"[0-9]{1,9}", env[variable].strip()):
+            raise UsageError(f"{variable} {env[variable][:80]!r}: expected 0 or 1.")
+        elif int(env[variable]):
+            choices.offer(option, True, "environment", variable)

@@ -1,0 +1,48 @@
+"""The entry point: chooses the command, and imports nothing that it does not need."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+
+from rankrun import __version__
+from rankrun.errors import USAGE, UsageError
+
+COMMANDS = ("run", "runs", "logs")
+# Kept free, so that a command line which works today means the same when these arrive.
+RESERVED = ("plan", "doctor", "check", "setup", "submit", "report", "top", "stacks", "stop")
+
+
+def main() -> int:
+    _fill_closed_streams()
+    words = sys.argv[1:]
+    try:
+        if words[:1] in (["--version"], ["-V"]):
+            print(f"rankrun {__version__}")
+            return 0
+        if words and words[0] in RESERVED:
+            raise UsageError(f"there is no {words[0]} command. To start a program of that name: rankrun run {words[0]}")
+        command = words.pop(0) if words and words[0] in COMMANDS else "run"
+        status: int = importlib.import_module(f"rankrun.cli.{command}").main(words)
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except UsageError as error:
+        from rankrun.text import printable
+
+        print(f"rankrun: {printable(str(error))}", file=sys.stderr)
+        return USAGE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # rankrun logs | head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+
+
+def _fill_closed_streams() -> None:
+    """After `rankrun ... >&-`, the first file we opened would become stdout."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)

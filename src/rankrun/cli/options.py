@@ -1,0 +1,113 @@
+"""Every option of `run` and `plan`: one table for the command line, PET_* variables, rankrun.toml and --help."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from rankrun.cli import values as v
+from rankrun.record import labels
+
+
+class Option(NamedTuple):
+    flags: str  # its spellings; the first long one is its name
+    metavar: str | None  # None for a switch
+    convert: Callable[[str], Any]
+    help: str
+    repeats: bool = False
+    torchrun: bool = False  # has a PET_* variable
+    path: bool = False  # in rankrun.toml, it is relative to that file
+
+    @property
+    def name(self) -> str:
+        return next(flag for flag in self.flags.split() if flag.startswith("--"))[2:]
+
+    @property
+    def spellings(self) -> list[str]:
+        flags = self.flags.split()
+        return flags + ["--" + flag[2:].replace("-", "_") for flag in flags if "-" in flag[2:]]
+
+
+def _switch(flags: str, help: str, torchrun: bool = False) -> Option:
+    return Option(flags, None, bool, help, torchrun=torchrun)
+
+
+def _torchrun(flags: str, metavar: str, convert: Callable[[str], Any], help: str) -> Option:
+    return Option(flags, metavar, convert, help, torchrun=True)
+
+
+_USE_GREP = "every line is kept, so search with rankrun logs --grep"
+
+# fmt: off
+GROUPS = {
+    "ranks and nodes": [
+        Option("-np --np --num-proc", "N", v.whole(1, 1 << 24), "ranks in all"),
+        _torchrun("--nproc-per-node", "N", v.per_node, "ranks on each node: a number, gpu, cpu or auto"),
+        Option("-H --hosts", "LIST", v.nonempty, "hosts to reach over ssh: a:2,b,user@c:4,gpu[01-16]:8", repeats=True),
+        Option("--hostfile -hostfile", "FILE", v.nonempty, "the same from a file, one host a line", path=True),
+        Option("--exclude", "LIST", str, "hosts to leave out", repeats=True),
+        Option("--network", "NAME", v.names, "interfaces or subnets for the ranks' traffic (default: found by test)"),
+    ],
+    "the program": [
+        _switch("-m --module", "PROGRAM is a Python module", torchrun=True),
+        Option("-x --env", "NAME[=VALUE]", str, "set a variable for the ranks, or pass on this shell's", repeats=True),
+        Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
+    ],
+    "ssh": [
+        Option("--ssh-port", "PORT", v.port, "the port of sshd"),
+        Option("--ssh-identity", "FILE", v.nonempty, "the private key", path=True),
+        Option("--ssh-option", "KEY=VALUE", v.nonempty, "any option of ssh -o", repeats=True),
+    ],
+    "output": [
+        Option("--label", "TEMPLATE", labels.check, "text with {node}, {rank}, {local_rank} or {time}"),
+        _switch("--no-label", "leave lines as they are"),
+        Option("--show-ranks", "RANKS", v.rank_set, "show only these ranks, such as 0,8-11; all are logged"),
+        _switch("--no-fold", "show floods in full"),
+        Option("--log-dir", "DIR", v.nonempty, "for run directories (default: .rankrun)", torchrun=True, path=True),
+        Option("--log-limit", "SIZE", v.size, "the most to keep of each rank's output (default: 256M)"),
+    ],
+    "time limits": [
+        Option("--start-timeout", "SECONDS", v.seconds(0.1), "for all nodes to answer (default: 60, or 900 to join)"),
+        Option("--node-timeout", "SECONDS", v.seconds(1), "of silence, after which a node is lost (default: 30)"),
+        Option("--grace --shutdown-timeout", "SECONDS", v.seconds(0), "from SIGTERM to SIGKILL (default: 30)"),
+    ],
+    "as in torchrun": [
+        _torchrun("--nnodes", "N", v.node_count, "nodes in the job; without -H, start rankrun on each"),
+        _torchrun("--node-rank", "N", v.rank, "this node's place; 0 controls the job"),
+        _torchrun("--master-addr", "HOST", v.nonempty, "the address of node 0"),
+        _torchrun("--master-port", "PORT", v.whole(0, 65535), "its port (default: a free one, or 29500 to join)"),
+        _torchrun("--rdzv-backend", "NAME", v.choice("static", "c10d"), "static or c10d"),
+        _torchrun("--rdzv-endpoint", "HOST[:PORT]", str, "where the launchers meet"),
+        _torchrun("--rdzv-id", "ID", str, "the job's name, the same on all nodes"),
+        _torchrun("--rdzv-conf", "KEY=VALUE,...", str, "timeout, join_timeout, read_timeout or is_host"),
+        _switch("--standalone", "one node, whatever the rendezvous flags say", torchrun=True),
+        _torchrun("--local-addr", "HOST", v.nonempty, "this node's address for the ranks' traffic"),
+        _torchrun("--role", "NAME", str, "ROLE_NAME for the ranks"),
+        _switch("--no-python", "run PROGRAM as given, even a .py file", torchrun=True),
+        _switch("--run-path", "run PROGRAM under Python, whatever its name", torchrun=True),
+        _torchrun("-r --redirects", "STREAMS", v.streams, "keep off the console: 1 stdout, 2 stderr, 3 both"),
+        _torchrun("-t --tee", "STREAMS", v.streams, "show these in spite of --redirects"),
+        _torchrun("--local-ranks-filter", "RANKS", lambda w: v.rank_set(w) if w else None, "the local ranks to show"),
+        _torchrun("--signals-to-handle", "NAMES", v.signals, "the signals that stop the job"),
+        _switch("--virtual-local-rank", "give each rank one GPU and LOCAL_RANK=0", torchrun=True),
+        _torchrun("--monitor-interval", "SECONDS", v.seconds(0), "always met: an exit is noticed at once"),
+    ],
+    # Not in --help: accepted at their defaults, and otherwise refused with the reason.
+    "": [
+        _torchrun("--max-restarts", "N", v.only("0", "a failed job is not restarted. Leave it out"), ""),
+        _torchrun("--start-method", "NAME", v.only("spawn", "each rank is a new interpreter. Leave it out"), ""),
+        _torchrun("--event-log-handler", "NAME", v.only("null", "events go to the run directory. Leave it out"), ""),
+        _torchrun("--duplicate-stdout-filters", "TEXT", v.only("", _USE_GREP), ""),
+        _torchrun("--duplicate-stderr-filters", "TEXT", v.only("", _USE_GREP), ""),
+        Option("--logs-specs", "NAME", v.only("default", "logs go to the run directory. Use --log-dir"), ""),
+        Option("--numa-binding", "MODE", v.only("", "ranks are not bound to CPUs. Leave it out"), ""),
+    ],
+}
+# fmt: on
+
+OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+
+# Variables other than PET_* that stand for an option, the strongest first.
+VARIABLES = {
+    "log-dir": ["RANKRUN_LOG_DIR"],
+    "grace": ["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
+}

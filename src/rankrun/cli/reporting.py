@@ -1,0 +1,47 @@
+"""What the commands that read run directories have in common."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any, Callable, NoReturn, TypeVar
+
+from rankrun.errors import UsageError
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, takes_run: bool = True) -> None:
+        super().__init__(prog=f"rankrun {command}", description=description, allow_abbrev=False)
+        if takes_run:
+            self.add_argument("run", nargs="?", metavar="RUN", help="a run's id or directory (default: the latest)")
+        self.add_argument("--log-dir", "--log_dir", metavar="DIR", help="where run directories are (default: .rankrun)")
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
+    """Lets argparse show the converter's own reason."""
+
+    def run(word: str) -> T:
+        try:
+            return convert(word)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{word!r}: {error}") from None
+
+    return run
+
+
+def log_dir(options: argparse.Namespace) -> str:
+    chosen = options.log_dir or os.environ.get("RANKRUN_LOG_DIR") or os.environ.get("PET_LOG_DIR") or ".rankrun"
+    return os.path.expanduser(str(chosen))
+
+
+def print_json(**document: Any) -> None:
+    print(json.dumps({"format": FORMAT, **document}, indent=2))

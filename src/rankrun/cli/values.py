@@ -1,0 +1,129 @@
+"""Option values from text. Each function raises ValueError with what it expected."""
+
+from __future__ import annotations
+
+import re
+import signal
+from typing import Callable
+
+from rankrun import text
+from rankrun.cluster.hosts import MOST_SLOTS
+
+
+def whole(low: int, high: int) -> Callable[[str], int]:
+    def convert(word: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,12}", word.strip()) or not low <= int(word) <= high:
+            raise ValueError(f"expected a whole number from {low} to {high:,}")
+        return int(word)
+
+    return convert
+
+
+port = whole(1, 65535)
+rank = whole(0, 1 << 24)
+
+
+def choice(*words: str) -> Callable[[str], str]:
+    def convert(word: str) -> str:
+        if word.strip().lower() not in words:
+            raise ValueError(f"expected {' or '.join(words)}")
+        return word.strip().lower()
+
+    return convert
+
+
+def seconds(least: float) -> Callable[[str], float]:
+    def convert(word: str) -> float:
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(s|m|min|h)?", word.strip().lower())
+        value = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) if match else -1
+        if value < least:
+            raise ValueError("expected seconds, such as 30, 2.5 or 10m" + f", and at least {least:g}" * bool(least))
+        return value
+
+    return convert
+
+
+def size(word: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", word.strip().lower())
+    value = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if value < 1024:
+        raise ValueError("expected a size of at least 1K, such as 500K, 64M or 2G")
+    return value
+
+
+def per_node(word: str) -> str:
+    word = word.strip().lower()
+    if word in ("gpu", "cpu", "auto"):
+        return word
+    try:
+        return str(whole(1, MOST_SLOTS)(word))
+    except ValueError:
+        raise ValueError("expected a number of ranks, gpu, cpu or auto") from None
+
+
+def rank_set(word: str) -> list[range]:
+    spans = []
+    for part in word.replace(" ", "").split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("expected ranks such as 0,4-7")
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return spans
+
+
+def rank_or_none(word: str) -> int | None:
+    try:
+        return None if word.strip().lower() == "none" else rank(word)
+    except ValueError:
+        raise ValueError("expected a rank, or none") from None
+
+
+def names(word: str) -> list[str]:
+    found = word.replace(",", " ").split()
+    if not found:
+        raise ValueError("expected an interface or a subnet, such as eth0 or 10.0.0.0/24")
+    return found
+
+
+def nonempty(word: str) -> str:
+    if not word.strip():
+        raise ValueError("expected a value")
+    return word
+
+
+def signals(word: str) -> list[int]:
+    allowed = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
+    found = ["SIG" + name.strip().upper().removeprefix("SIG") for name in word.split(",")]
+    for name in found:
+        if name not in allowed:
+            raise ValueError(f"{name} is not one of {', '.join(allowed)}{text.suggestion(name, allowed)}")
+    return list(dict.fromkeys(signal.Signals[name] for name in found))
+
+
+def streams(word: str) -> dict[int | None, int]:
+    """torchrun's --redirects and --tee."""
+    word = word.replace(" ", "")
+    if re.fullmatch(r"[0-3]", word):
+        return {None: int(word)}
+    if not re.fullmatch(r"[0-9]{1,5}:[0-3](,[0-9]{1,5}:[0-3])*", word):
+        raise ValueError("expected 0 (none), 1 (stdout), 2 (stderr) or 3 (both), or one for each local rank: 0:1,1:3")
+    return {int(local): int(which) for local, which in (pair.split(":") for pair in word.split(","))}
+
+
+def node_count(word: str) -> int:
+    least, colon, most = word.partition(":")
+    count = whole(1, 100_000)(least)
+    if colon and whole(1, 100_000)(most) != count:
+        raise ValueError("a range of nodes is not supported: a job keeps the nodes it starts with. Give one number")
+    return count
+
+
+def only(accepted: str, reason: str) -> Callable[[str], str]:
+    """For a flag of torchrun's that can be honoured only at its default."""
+
+    def convert(word: str) -> str:
+        if word.strip() != accepted:
+            raise ValueError(f"not supported: {reason}")
+        return accepted
+
+    return convert

@@ -1,0 +1,96 @@
+"""Which launchers may join a job, and the order in which they stand."""
+
+from __future__ import annotations
+
+import re
+import socket
+
+from rankrun import text
+from rankrun.cluster import join
+from rankrun.cluster.hosts import MOST_SLOTS
+from rankrun.control.fleet import Fleet, Peer
+from rankrun.control.session import Session
+from rankrun.plan.model import Finding
+from rankrun.reactor.link import Link
+from rankrun.wire import messages as m
+
+_MOST_WARNINGS = 20
+
+
+class Admission:
+    def __init__(self, session: Session, fleet: Fleet, server: socket.socket, own_name: str, run_id: str) -> None:
+        assert session.spec.rendezvous
+        self.open = True
+        self._session, self._fleet, self._meeting = session, fleet, session.spec.rendezvous
+        self._own_name, self._run_id = own_name, run_id
+        self._warned: set[str] = set()
+        self.door = join.Door(session.loop, server, self._meeting, self._admit, self._refused)
+
+    def order(self) -> list[Peer]:
+        """By --node-rank if each node has its own. Else this node is first, and the rest go by name."""
+        peers = list(self._fleet.peers.values())
+        ranks = {peer.node_rank for peer in peers}
+        if ranks == set(range(len(peers))):
+            return sorted(peers, key=lambda peer: peer.node_rank or 0)
+        if ranks != {None}:
+            self._warn("not every node has a --node-rank of its own, so nodes are ordered by name.")
+        return sorted(peers, key=lambda peer: (peer.joined, text.natural(peer.name)))
+
+    def missing(self, waited: str) -> Finding:
+        peers = self._fleet.peers.values()
+        message = (
+            f"only {len(peers)} of {self._meeting.nodes} nodes joined in {waited}: {text.nodes(self._fleet.peers)}"
+        )
+        if self._meeting.static:
+            absent = set(range(self._meeting.nodes)) - {peer.node_rank for peer in peers}
+            message += f"; missing is --node-rank {text.ranges(absent)}"
+        fix = f"Start rankrun on the others, see that they reach {self._meeting.endpoint}, or raise --start-timeout."
+        return Finding("start.timeout", "error", [], message, fix)
+
+    def _admit(self, link: Link, request: m.Join, proof: str | None) -> m.Refused | None:
+        refusal = self._objection(request)
+        if refusal:
+            return refusal
+        base = re.sub(r"[^\w.-]", "", request.hostname, flags=re.ASCII)[:64] or "node"
+        name, copy = base, 1
+        while name == self._own_name or name in self._fleet.peers:  # several launchers on one machine
+            copy += 1
+            name = f"{base}#{copy}"
+        link.send(m.Welcome(proof, name, self._run_id))
+        peer = Peer(name, link, None, request.options)
+        peer.node_rank = request.node_rank
+        self._fleet.add(peer, None, alone=False)
+        return None
+
+    def _objection(self, request: m.Join) -> m.Refused | None:
+        meeting, members = self._meeting, [peer for peer in self._fleet.peers.values() if peer.joined]
+        if request.job != meeting.job:
+            fix = "Give all nodes of a job the same --rdzv-id, and each job a port of its own."
+            return m.Refused(f"--rdzv-id {request.job} is not the job that meets at this address", fix)
+        own = {"--nnodes": str(meeting.nodes), **self._session.spec.job_options()}
+        for flag, value in {"--nnodes": str(request.nodes), **request.job_options}.items():
+            if own.get(flag) != value:
+                return m.Refused(f"{flag} is {value} here but {own.get(flag)} on the controller", "Make them the same.")
+        per_node = request.options.per_node
+        if per_node not in (None, "gpu", "cpu", "auto") and not (
+            re.fullmatch(r"[1-9][0-9]{0,5}", per_node or "") and int(per_node or 0) <= MOST_SLOTS
+        ):
+            return m.Refused(f"--nproc-per-node {per_node} is not a number of ranks", "Correct it.")
+        if meeting.static:
+            taken = {0: self._own_name, **{peer.node_rank: peer.name for peer in members}}
+            if request.node_rank in taken:
+                message = f"--node-rank {request.node_rank} is taken by {taken[request.node_rank or 0]}"
+                return m.Refused(message, "Give each node its own, from 0.")
+            if request.node_rank not in range(meeting.nodes):
+                return m.Refused("the controller expects a --node-rank", "Use the same rendezvous flags on all nodes.")
+        if not self.open or len(members) + 1 >= meeting.nodes:
+            return m.Refused(f"the job already has its {meeting.nodes} nodes", "Raise --nnodes on all of them.")
+        return None
+
+    def _refused(self, request: m.Join, refusal: m.Refused) -> None:
+        self._warn(f"turned away {request.hostname[:64]}, telling it: {refusal.reason[:200]}.")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(message)
+            self._session.console.say(f"warning: {message}")

@@ -1,0 +1,188 @@
+"""A launcher that joins a job which another controls.
+
+It stands between the controller and its own agent. It shows its own ranks' output, and lets nothing through by which
+a controller could choose what runs here: the command, directory, environment and stdin are always this launcher's.
+"""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from rankrun import text
+from rankrun.cluster import bootstrap, environment, join
+from rankrun.cluster.process import AgentProcess, end_all
+from rankrun.control.session import Session, hostname
+from rankrun.control.stdin import StdinFeed
+from rankrun.diagnose import verdict
+from rankrun.plan.model import Finding
+from rankrun.plan.names import SETTABLE, WATCHED, is_watched
+from rankrun.reactor.link import HIGH_WATER, Link, pulse
+from rankrun.record import layout
+from rankrun.wire import messages as m
+from rankrun.wire.codec import dump
+from rankrun.wire.framing import Packet
+
+_SAFE_NAME = re.compile(r"\w[\w.#-]{0,99}", re.ASCII)
+
+
+class Member:
+    def __init__(self, session: Session) -> None:
+        assert session.spec.rendezvous
+        self._session, self._spec, self._loop = session, session.spec, session.loop
+        self._meeting = session.spec.rendezvous
+        self._name, self._run_id = hostname(), ""
+        self._controller: Link | None = None
+        self._outcome: verdict.Verdict | None = None
+        self._ranks: list[int] = []
+        self._stdin: StdinFeed | None = None
+        self._ready = self._prepared = self._finished = self._paused = False
+        env = environment.for_agent(self._spec)
+        self._agent = AgentProcess(self._loop, bootstrap.local_command(), env, self._agent_ready, self._agent_ended)
+
+    def run(self) -> int:
+        self._session.on_signals(self._signalled)
+        self._session.recorder.event("launch")
+        try:
+            self._loop.run_until(lambda: self._ready or self._outcome)
+            if not self._outcome:
+                self._join()
+            self._loop.run_until(lambda: self._outcome)
+            if self._controller:
+                self._controller.close()
+            if not self._finished:  # on our own now: end the ranks, and show their last words
+                self._agent.link.listen(True)
+                self._agent.link.send(m.Finish())
+                self._loop.run_until(lambda: self._finished or self._agent.link.closed, 3)
+        finally:
+            end_all(self._loop, [self._agent])
+        assert self._outcome
+        return self._session.conclude(self._outcome)
+
+    def _join(self) -> None:
+        spec, meeting = self._spec, self._meeting
+        # The controller needs only the variables that it plans with, and the others may be secrets.
+        options = spec.node._replace(env={name: given for name, given in spec.node.env.items() if is_watched(name)})
+        request = m.Join(
+            "", None, meeting.job, meeting.nodes, meeting.node_rank, self._name, options, spec.job_options()
+        )
+        dialler = join.Dialler(self._loop, meeting, request)
+        dialler.on_welcome = self._welcomed
+        where = meeting.endpoint
+        slow = self._loop.after(
+            2, lambda: self._session.console.say(f"waiting for the first node at {where} ({dialler.trouble})")
+        )
+        self._loop.run_until(lambda: dialler.answer or self._outcome, spec.start_timeout)
+        slow.cancel()
+        if isinstance(dialler.answer, m.Refused):
+            self._refuse("join.refused", f"not admitted at {where}: {dialler.answer.reason}", dialler.answer.fix)
+        elif dialler.answer is None:
+            message = f"could not join a job at {where} in {spec.start_timeout:g} s: {dialler.trouble}"
+            self._refuse(
+                "start.timeout", message, "Start rankrun on that node too, check the address, or raise --start-timeout."
+            )
+
+    def _welcomed(self, link: Link, welcome: m.Welcome) -> None:
+        self._controller = link
+        link.on_packet, link.on_close = self._from_controller, self._controller_lost
+        link.on_drained = lambda: self._agent.link.listen(True)
+        if not (_SAFE_NAME.fullmatch(welcome.name) and _SAFE_NAME.fullmatch(welcome.run_id)):
+            self._distrust("a name that is not a name")
+            return
+        self._name, self._run_id = welcome.name, welcome.run_id
+        self._session.recorder.open(welcome.run_id)
+        self._loop.every(pulse(self._spec.node_timeout), self._pulse)
+
+    def _pulse(self) -> None:
+        timeout = self._spec.node_timeout
+        if self._controller and not self._paused and self._controller.overdue(timeout):
+            self._controller.fail(f"no word from it for {timeout:g} s: it is down, frozen or cut off")
+        self._agent.link.send(m.Ping())
+
+    def _from_controller(self, packet: Packet) -> None:
+        agent = self._agent.link
+        if isinstance(packet, m.Prepare) and not self._prepared:
+            self._prepared = True
+            program = environment.program(self._spec, remote=False)
+            agent.send(m.Prepare(program, self._spec.node_timeout, packet.beacon, WATCHED))
+        elif isinstance(packet, m.Start) and not self._ranks:
+            self._start(packet)
+        elif isinstance(packet, (m.Explore, m.Notify, m.Stop, m.Finish, m.Pause)):
+            self._paused = isinstance(packet, m.Pause) and packet.paused
+            agent.send(packet)
+        elif isinstance(packet, m.Notice):
+            self._session.console.say(packet.text)
+        elif isinstance(packet, m.Planned):
+            self._session.recorder.store(layout.PLAN, packet.plan)
+        elif isinstance(packet, m.Outcome):
+            self._outcome = self._outcome or verdict.Verdict(packet.exit_code, packet.text, packet.report)
+
+    def _start(self, order: m.Start) -> None:
+        unknown = {name for env in (order.env, *(rank.env for rank in order.ranks)) for name in env} - SETTABLE
+        if unknown:
+            self._distrust(f"the variable {', '.join(sorted(unknown))[:200]}")
+            return
+        session = self._session
+        self._ranks = [rank.rank for rank in order.ranks]
+        for local_rank, rank in enumerate(self._ranks):
+            session.add_rank(rank, self._name, local_rank)
+        session.recorder.event("start")
+        drafts, stdin_rank = session.draft_interval(len(self._ranks)), self._spec.stdin_rank
+        self._agent.link.send(
+            order._replace(draft_interval=drafts, verbatim=session.console.verbatim, stdin_rank=stdin_rank)
+        )
+        if stdin_rank is not None and stdin_rank in self._ranks:
+            self._stdin = StdinFeed(session, self._agent.link, stdin_rank)
+
+    def _from_agent(self, packet: Packet) -> None:
+        if isinstance(packet, m.InputTaken) and self._stdin:
+            self._stdin.taken()
+            return
+        if isinstance(packet, m.Output):
+            self._session.output(packet)
+            if packet.form == m.DRAFT:
+                return
+        self._finished |= isinstance(packet, m.Finished)
+        if self._controller:
+            self._controller.send(packet)
+            if self._controller.backlog > HIGH_WATER:
+                self._agent.link.listen(False)
+
+    def _agent_ready(self, agent: AgentProcess) -> None:
+        self._ready = True
+        agent.link.on_packet = self._from_agent
+
+    def _agent_ended(self, agent: AgentProcess) -> None:
+        if not self._finished:
+            self._lose(self._name, agent.last_line() or "its agent was killed")
+
+    def _controller_lost(self, reason: str) -> None:
+        self._agent.link.listen(True)
+        self._lose(f"the controller at {self._meeting.endpoint}", reason)
+
+    def _signalled(self, number: int) -> None:
+        if self._controller and self._ranks:
+            self._controller.send(m.Signalled(number))
+            if number in (signal.SIGINT, signal.SIGQUIT) and self._paused:
+                self._end("signal", node=self._name, signal=number)
+        elif number not in self._spec.notify_signals:  # not started: leave, and let the others wait for a replacement
+            self._end("signal", node=self._name, signal=number)
+
+    def _distrust(self, what: str) -> None:
+        message = f"the controller sent {what}, which a joining node does not accept"
+        self._refuse("join.distrusted", text.printable(message), "Run one version on all nodes, and set RANKRUN_TOKEN.")
+
+    def _lose(self, who: str, reason: str) -> None:
+        if self._ranks:
+            self._end("lost", node=who, ranks=self._ranks, reason=reason, controller=who != self._name)
+        else:
+            self._refuse("node.lost", f"lost {who}: {reason}", "See what its log says.")
+
+    def _refuse(self, id: str, message: str, fix: str) -> None:
+        self._end("refused", findings=dump([Finding(id, "error", [self._name], message, fix)]))
+
+    def _end(self, kind: str, **fields: object) -> None:
+        """Reach a verdict of our own, since none will come."""
+        if not self._outcome:
+            self._session.recorder.event(kind, **fields)
+            self._outcome = verdict.judge(self._run_id, self._session.recorder.events)

@@ -1,0 +1,65 @@
+"""What every launcher has, whether it controls the job or has joined it: a loop, a console, a record and signals."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+from contextlib import suppress
+from typing import Callable
+
+from rankrun.diagnose.verdict import Verdict
+from rankrun.reactor.loop import Loop
+from rankrun.record import layout
+from rankrun.record.console import Console
+from rankrun.record.recorder import Recorder
+from rankrun.spec import JobSpec
+from rankrun.wire.messages import Output
+
+
+class Session:
+    def __init__(self, spec: JobSpec) -> None:
+        _raise_descriptor_limit()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self.spec = spec
+        self.loop = Loop()
+        self.console = Console(self.loop, spec.display)
+        self.recorder = Recorder(self.loop, self.console, spec)
+
+    def on_signals(self, callback: Callable[[int], object]) -> None:
+        # SIGINT and SIGTERM stop a job even if --signals-to-handle leaves them out: the default is to die.
+        for number in {*self.spec.stop_signals, *self.spec.notify_signals, signal.SIGINT, signal.SIGTERM}:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                self.loop.on_signal(number, callback)
+
+    def add_rank(self, rank: int, node: str, local_rank: int) -> None:
+        self.console.add_rank(rank, node, local_rank)
+        self.recorder.add_rank(rank)
+
+    def draft_interval(self, ranks: int) -> float | None:
+        """Bars are sent only to a terminal, and in all no more than 500 a second."""
+        return max(0.1, ranks / 500) if self.console.live else None
+
+    def conclude(self, verdict: Verdict) -> int:
+        self.recorder.store(layout.REPORT, verdict.report)
+        self.recorder.flush()
+        self.console.end_output()
+        self.console.say(verdict.text)
+        self.console.close()
+        return verdict.exit_code
+
+    def output(self, output: Output, shown: bool = True) -> None:
+        self.recorder.output(output)
+        if shown:
+            self.console.output(output)
+
+
+def hostname() -> str:
+    return os.uname().nodename.partition(".")[0] or "localhost"
+
+
+def _raise_descriptor_limit() -> None:
+    """A node takes two descriptors."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

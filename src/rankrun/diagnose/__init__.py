@@ -1,0 +1,1 @@
+"""Events in, verdict out. Pure functions of data."""

@@ -1,0 +1,34 @@
+"""Findings as text."""
+
+from __future__ import annotations
+
+import itertools
+
+from rankrun import text
+from rankrun.plan.model import Finding
+
+_MOST_ALIKE = 12
+
+
+def line(finding: Finding, everyone: int = 0) -> str:
+    """A warning or a note. `everyone` is the number of nodes in the job: naming all of them would say nothing."""
+    where = "" if len(finding.nodes) in (0, everyone) else f"{text.nodes(finding.nodes)}: "
+    level = "note" if finding.level == "info" else finding.level
+    return f"{level}: {where}{finding.message.removesuffix('.')}. {finding.fix}".rstrip()
+
+
+def listing(findings: list[Finding]) -> list[str]:
+    """By node, with a fix given once for the findings that share it."""
+    lines = []
+    ordered = list(dict.fromkeys(finding.fix for finding in findings))
+    for fix, group in itertools.groupby(sorted(findings, key=lambda f: ordered.index(f.fix)), lambda f: f.fix):
+        alike = sorted(group, key=lambda finding: [text.natural(name) for name in finding.nodes[:1]])
+        for finding in alike[:_MOST_ALIKE]:
+            lines.append(
+                f"  {text.nodes(finding.nodes)}: {finding.message}" if finding.nodes else f"  {finding.message}"
+            )
+        if rest := [name for finding in alike[_MOST_ALIKE:] for name in finding.nodes]:
+            lines.append(f"  and the like on {text.nodes(rest)}")
+        if fix:
+            lines.append(f"      {fix}")
+    return lines

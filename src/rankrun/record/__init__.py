@@ -1,0 +1,1 @@
+"""Where output and events go: the console and the run directory."""

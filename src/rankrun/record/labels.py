@@ -1,0 +1,27 @@
+"""Label templates such as `{node}:{rank}: `."""
+
+from __future__ import annotations
+
+import os
+import string
+import time
+
+FIELDS = ("node", "rank", "local_rank", "time")
+
+
+def check(template: str) -> str:
+    """Raises ValueError with the reason."""
+    try:
+        for _, field, _, _ in string.Formatter().parse(template):
+            if field is not None and field not in FIELDS:
+                raise ValueError(f"{{{field}}} is not a field")
+        if len(sample := render(template, "n", 0, 0)) > 256 or b"\n" in sample:
+            raise ValueError("a label must be short, and on one line")
+    except (ValueError, KeyError, IndexError, MemoryError) as error:
+        raise ValueError(f"{error}; the fields are {', '.join('{' + field + '}' for field in FIELDS)}") from None
+    return template
+
+
+def render(template: str, node: str, rank: int, local_rank: int) -> bytes:
+    now = time.strftime("%H:%M:%S") if "{time" in template else ""
+    return os.fsencode(template.format(node=node, rank=rank, local_rank=local_rank, time=now))

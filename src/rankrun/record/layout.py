@@ -1,0 +1,28 @@
+"""The names inside a run directory. docs/runs.md describes the format."""
+
+from __future__ import annotations
+
+import os
+
+FORMAT = 1
+
+RUN = "run.json"
+PLAN = "plan.json"
+EVENTS = "events.jsonl"
+REPORT = "report.json"
+
+# A live launcher touches the events file this often, so that other machines can tell it from a dead one.
+HEARTBEAT = 10.0
+
+
+def attempt(directory: str, number: int) -> str:
+    return os.path.join(directory, f"attempt-{number}")
+
+
+def log_piece(first_piece: str, offset: int) -> str:
+    """A log past half its limit goes on in pieces, each named for its offset in the whole."""
+    return f"{first_piece}.{offset:015}" if offset else first_piece
+
+
+def log(directory: str, number: int, rank: int) -> str:
+    return os.path.join(attempt(directory, number), f"rank-{rank}.log")

@@ -1,0 +1,145 @@
+"""Reading run directories, live, finished or cut short."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rankrun import text
+from rankrun.agent.processes import inspect
+from rankrun.errors import UsageError
+from rankrun.record import layout
+from rankrun.record.ranklog import CONTINUED
+
+
+class Run:
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+        self.id = os.path.basename(os.path.abspath(directory))
+        self.info = self.document(layout.RUN)
+
+    @property
+    def started(self) -> float:
+        return float(self.info.get("started", 0))
+
+    def document(self, name: str) -> dict[str, Any]:
+        """Empty if it was never written."""
+        try:
+            with open(os.path.join(self.directory, name), "rb") as file:
+                document = json.load(file)
+        except (OSError, ValueError):
+            return {}
+        if not isinstance(document, dict):
+            return {}
+        if document.get("format") != layout.FORMAT:
+            raise UsageError(f"{self.directory} was written by a later version of rankrun. Upgrade to read it.")
+        return document
+
+    def status(self) -> str:
+        """The report's; without one, "running", or "abandoned" if its launcher was killed."""
+        alive = self._launcher_alive()  # first: it may finish between the two looks
+        return str(self.document(layout.REPORT).get("status") or ("running" if alive else "abandoned"))
+
+    def placement(self) -> dict[int, tuple[str, int]]:
+        """Each rank's node and local rank."""
+        nodes = self.document(layout.PLAN).get("nodes", [])
+        return {rank["rank"]: (node["name"], rank["local_rank"]) for node in nodes for rank in node["ranks"]}
+
+    def last_sign_of_life(self) -> float:
+        try:
+            return os.stat(os.path.join(self.directory, layout.EVENTS)).st_mtime
+        except OSError:
+            return self.started
+
+    def _launcher_alive(self) -> bool:
+        launcher = self.info.get("launcher", {})
+        if launcher.get("host") == os.uname().nodename:
+            process = inspect(launcher["pid"])
+            return process is not None and process.born == launcher["born"]
+        return time.time() - self.last_sign_of_life() < 9 * layout.HEARTBEAT  # NFS caches times for up to a minute
+
+
+def runs(log_dir: str) -> list[Run]:
+    """The oldest first."""
+    try:
+        paths = [os.path.join(log_dir, name) for name in os.listdir(log_dir)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UsageError(f"cannot read {log_dir}: {error.strerror}. Name the log directory with --log-dir.") from None
+    return sorted((Run(path) for path in paths if _is_run(path)), key=lambda run: run.started)
+
+
+def find(log_dir: str, wanted: str | None) -> Run:
+    """By path, by id, or by the start or end of one; by default the latest."""
+    for path in (wanted, os.path.join(log_dir, wanted)) if wanted else ():
+        if _is_run(path):
+            return Run(path)
+    found = [run for run in runs(log_dir) if not wanted or run.id.startswith(wanted) or run.id.endswith(wanted)]
+    if not found:
+        what = f"no run {wanted!r}" if wanted else "no run"
+        raise UsageError(f"there is {what} in {log_dir}. See rankrun runs, or name another place with --log-dir.")
+    if wanted and len(found) > 1:
+        raise UsageError(
+            f"{wanted!r} fits {len(found)} runs, such as {found[0].id} and {found[-1].id}. Give more of it."
+        )
+    return found[-1]
+
+
+def _is_run(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, layout.RUN))
+
+
+class LogCursor:
+    """Reads one rank's log from where it last stopped, across pieces, and says where some was cut out."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offset = 0
+        self._partial = bytearray()
+
+    def read(self, final: bool) -> Iterator[bytes]:
+        """Blocks of whole lines. With `final`, an unfinished last line is ended and included."""
+        for block in self._blocks():
+            end = block.rfind(b"\n") + 1
+            if end:
+                yield bytes(self._partial) + block[:end]
+                self._partial.clear()
+            self._partial += block[end:]
+        if final and self._partial:
+            yield bytes(self._partial) + b"\n"
+            self._partial.clear()
+
+    def _blocks(self) -> Iterator[bytes]:
+        for start in self._pieces():
+            try:
+                with open(layout.log_piece(self._path, start), "rb") as file:
+                    if start > self._offset:
+                        left_out = text.size(start - self._offset)
+                        yield (
+                            b"\n" * bool(self._partial) + f"[rankrun: {left_out} left out here: --log-limit]\n".encode()
+                        )
+                        self._offset = start
+                    file.seek(self._offset - start)
+                    while block := file.read(1 << 20):
+                        block += file.readline(1 << 20)
+                        self._offset += len(block)
+                        yield block if start else block.removesuffix(CONTINUED)
+            except FileNotFoundError:  # dropped since we listed it
+                continue
+
+    def _pieces(self) -> list[int]:
+        try:  # only a log that says so has more pieces, which spares listing a folder of thousands
+            with open(self._path, "rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - len(CONTINUED)))
+                if file.read() != CONTINUED:
+                    return [0]
+        except OSError:
+            return []
+        folder, name = os.path.split(self._path)
+        matches = (re.fullmatch(re.escape(name) + r"\.([0-9]+)", entry) for entry in os.listdir(folder))
+        return [0, *sorted(int(match[1]) for match in matches if match)]

@@ -1,0 +1,112 @@
+"""Writing a run directory."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Any
+
+from rankrun import text
+from rankrun.agent.processes import inspect
+from rankrun.reactor.loop import Loop
+from rankrun.record import layout
+from rankrun.record.console import Console
+from rankrun.record.disk import Disk
+from rankrun.record.ranklog import RankLog
+from rankrun.redact import Scrubber
+from rankrun.spec import JobSpec
+from rankrun.wire.messages import DRAFT, Output
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+class Recorder:
+    """Keeps the events in memory too, so a job gets its verdict even when nothing can be written."""
+
+    def __init__(self, loop: Loop, console: Console, spec: JobSpec) -> None:
+        self.directory: str | None = None
+        self.events: list[dict[str, Any]] = []
+        self.scrubber = Scrubber({**spec.env, **{name: given.value for name, given in spec.node.env.items()}})
+        self._loop, self._console, self._spec = loop, console, spec
+        self._disk = Disk(lambda reason: loop.post(lambda: self._failed(reason)))
+        self._logs: dict[int, RankLog] = {}
+        self._warned: set[str] = set()
+
+    def open(self, run_id: str) -> None:
+        """Records nothing if the directory exists: another launcher of this job shares the file system."""
+        spec = self._spec
+        if spec.log_dir is None:
+            return
+        directory = os.path.join(spec.log_dir, run_id)
+        try:
+            ours = not os.path.isdir(spec.log_dir)
+            os.makedirs(spec.log_dir, exist_ok=True)
+            if os.path.isdir(directory):
+                return
+            os.mkdir(directory, 0o700)
+            os.mkdir(layout.attempt(directory, 0))
+        except OSError as error:
+            if not os.path.isdir(directory) or not isinstance(error, FileExistsError):
+                message = f"cannot write to {spec.log_dir} ({error.strerror}); the job goes on without logs."
+                self._warn_once("disk", f"{message} Choose another place with --log-dir.")
+            return
+        self.directory = directory
+        self._console.see_also = f"The output is kept in {directory}"
+        if ours and os.path.basename(spec.log_dir) == ".rankrun":
+            self._disk.replace(os.path.join(spec.log_dir, ".gitignore"), b"*\n")
+        me = inspect(os.getpid())
+        launcher = {"host": os.uname().nodename, "pid": os.getpid(), "born": me and me.born}
+        run = {"id": run_id, "started": time.time(), "command": self.scrubber.command(spec.argv), "cwd": spec.cwd}
+        self.store(layout.RUN, {"format": layout.FORMAT, **run, "launcher": launcher})
+        events = os.path.join(directory, layout.EVENTS)
+        self._disk.append(events, b"".join(map(_line, self.events)))
+        self._loop.every(layout.HEARTBEAT, lambda: self._disk.touch(events))
+
+    def store(self, name: str, document: dict[str, Any]) -> None:
+        if self.directory:
+            # Indenting is done in Python, a dozen times slower, which a plan for thousands of ranks cannot afford.
+            content = json.dumps(document, indent=None if name == layout.PLAN else 2)
+            self._disk.replace(os.path.join(self.directory, name), content.encode() + b"\n")
+
+    def event(self, kind: str, **fields: Any) -> None:
+        event = {"format": layout.FORMAT, "time": time.time(), "event": kind, **fields}
+        self.events.append(event)
+        if self.directory:
+            self._disk.append(os.path.join(self.directory, layout.EVENTS), _line(event))
+
+    def add_rank(self, rank: int) -> None:
+        if self.directory:
+            limit = self._spec.log_limit
+            message = f"rank {rank}'s log passed --log-limit ({text.size(limit)}); logs keep their head and their tail."
+            path = layout.log(self.directory, 0, rank)
+            self._logs[rank] = RankLog(self._disk, path, limit, lambda: self._warn_once("limit", message))
+            self._disk.append(path, b"")
+
+    def log_path(self, rank: int) -> str | None:
+        """The file that holds the rank's latest lines."""
+        return self._logs[rank].latest if rank in self._logs else None
+
+    def output(self, output: Output) -> None:
+        if output.form != DRAFT and output.rank in self._logs:
+            self._logs[output.rank].write(output.stream, output.data)
+
+    def flush(self) -> None:
+        self._disk.flush()
+        self._loop.poll()
+
+    def _failed(self, reason: str) -> None:
+        self._warn_once(
+            "disk", f"cannot write to {self.directory} ({reason}); the job goes on, but its logs have gaps."
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._console.say(f"warning: {message}")
+
+
+def _line(event: dict[str, Any]) -> bytes:
+    return json.dumps(event).encode() + b"\n"
