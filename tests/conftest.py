@@ -1,0 +1,66 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import lab as labs
+import pytest
+from harness import ROOT, Bench, need, wait_until
+from hypothesis import settings
+from terminal import Terminal
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def bench():
+    # Not tmp_path, which a lab's second user cannot enter.
+    folder = Path(tempfile.mkdtemp(prefix="bench-")).resolve()
+    folder.chmod(0o755)
+    bench = Bench(folder)
+    yield bench
+    left = bench.close()
+    shutil.rmtree(folder)
+    assert not left, "processes were left behind"
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.closing(Terminal()) as terminal:
+        yield terminal
+
+
+@pytest.fixture(scope="session")
+def shared_lab():
+    need(labs.missing())
+    with labs.Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(shared_lab):
+    """The hostile cluster, for tests that leave it as it is."""
+    yield shared_lab
+    hosts = shared_lab.hosts.values()
+    wait_until(lambda: not any(h.processes() for h in hosts), lambda: str([h.processes() for h in hosts]))
+
+
+@pytest.fixture
+def new_lab():
+    """Builds a cluster that the test may break."""
+    need(labs.missing())
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(labs.Lab(**options))
+
+
+@pytest.fixture(scope="session")
+def oldest_python():
+    """A real Python 3.9, the oldest that a node may have."""
+    versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob("versions/3.9*/bin/python3.9")
+    for path in filter(None, (*versions, *ROOT.glob(".venv-py39/bin/python3.9"), shutil.which("python3.9"))):
+        if subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
+            return Path(path).resolve()
+    return need("Python 3.9 is not installed")

@@ -1,0 +1,189 @@
+"""Running the real command, and waiting on conditions."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from lab.host import PATH, children
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAIN = str(ROOT / "examples" / "train.py")
+RANKRUN = [sys.executable, "-m", "rankrun"]
+NODE = os.uname().nodename.partition(".")[0]
+# Only a broken test waits this long.
+PATIENCE = 180
+
+# Put before every test script. `hold` keeps a rank alive, and `until` waits for the test to create a file.
+PRELUDE = """\
+import json, os, signal, subprocess, sys, time
+rank = int(os.environ.get("RANK", -1))
+def hold():
+    print("ready", os.getpid())
+    while True:
+        time.sleep(0.05)
+def until(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+def touch(name):
+    open(name, "w").close()
+"""
+
+
+def need(reason):
+    """Skips if there is a reason. In CI everything must be there."""
+    if reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_tools(*names):
+    absent = [name for name in names if not shutil.which(name, path=PATH)]
+    need(absent and f"{', '.join(absent)} is not installed")
+
+
+def wait_until(condition, describe=lambda: ""):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain. {describe()}"
+        time.sleep(0.02)
+    return result
+
+
+def base_environment(folder):
+    kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    path = f"{Path(sys.executable).parent}:{PATH}"
+    return {**kept, "PATH": path, "HOME": str(folder), "LANG": "C.UTF-8", "TERM": "xterm", "TEST_MARK": str(folder)}
+
+
+def marked_processes(folder):
+    """Every live process that inherited this test's environment, however it detached itself."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if f"TEST_MARK={folder}\0".encode() in (entry / "environ").read_bytes():
+                found[int(entry.name)] = (entry / "cmdline").read_text(errors="replace").replace("\0", " ")
+    return found
+
+
+def state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
+class Job:
+    """One launcher. Its output goes to files unless `streams` says otherwise."""
+
+    def __init__(self, folder, number, command, env, host, streams):
+        self.folder, self._host = folder, host
+        self._out, self._err = folder / f".out{number}", folder / f".err{number}"
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            self.process = subprocess.Popen(
+                [*(host.enter(folder) if host else ()), *command],
+                cwd=folder,
+                env={**base_environment(folder), **env},
+                **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True, **streams},
+            )
+
+    @property
+    def pid(self):
+        return wait_until(lambda: children(self.process.pid))[0] if self._host else self.process.pid
+
+    @property
+    def raw(self):
+        return self._out.read_bytes()
+
+    @property
+    def out(self):
+        return self.raw.decode(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_text(errors="replace")
+
+    @property
+    def lines(self):
+        return sorted(self.out.splitlines())
+
+    def documents(self):
+        """For scripts that print one JSON value: those values, in order of rank."""
+        labelled = (line.split(": ", 1) for line in self.out.splitlines())
+        return [json.loads(text) for _, text in sorted(labelled, key=lambda pair: int(pair[0].rpartition(":")[2]))]
+
+    @property
+    def directory(self):
+        return max((self.folder / ".rankrun").glob("*/run.json"), key=lambda path: path.stat().st_mtime_ns).parent
+
+    def stored(self, name):
+        return json.loads((self.directory / name).read_text())
+
+    @property
+    def report(self):
+        return self.stored("report.json")
+
+    def wait_for(self, words, times=1):
+        def seen():
+            ended = self.process.poll() is not None
+            found = (self.out + self.err).count(words) >= times
+            assert found or not ended, f"it ended without {times} of {words!r}. {self}"
+            return found
+
+        wait_until(seen, self.__str__)
+        return self
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+        return self
+
+    def finish(self, status=0):
+        wait_until(lambda: self.process.poll() is not None, self.__str__)
+        assert self.process.returncode == status, str(self)
+        assert "rankrun/" not in "".join(line for line in self.err.splitlines() if line.startswith("  File")), str(self)
+        return self
+
+    def __str__(self):
+        return f"\n--- stdout\n{self.out[-3000:]}\n--- stderr\n{self.err[-6000:]}"
+
+
+class Bench:
+    """A test's working directory, and the launchers started in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._jobs = []
+
+    def script(self, body, name="job.py"):
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(body))
+        return name
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+    def start(self, *words, env=None, on=None, prefix=(), **streams):
+        command = [*prefix, *RANKRUN, *map(str, words)]
+        self._jobs.append(Job(self.folder, len(self._jobs), command, env or {}, on, streams))
+        return self._jobs[-1]
+
+    def run(self, *words, status=0, **options):
+        return self.start(*words, **options).finish(status)
+
+    def survivors(self):
+        return marked_processes(self.folder)
+
+    def close(self):
+        """Ends what the test started, and returns what was still running."""
+        left = self.survivors()
+        for pid in left:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for job in self._jobs:
+            for stream in (job.process.stdin, job.process.stdout, job.process.stderr):
+                with suppress(OSError):
+                    stream and stream.close()
+            job.process.wait()
+        return left
