@@ -72,6 +72,8 @@ class JobSpec(NamedTuple):
     grace: float = 30.0
     start_timeout: float = 60.0
     node_timeout: float = 30.0
+    planning: bool = False  # start no rank
+    config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
 
     @property
@@ -81,6 +83,7 @@ class JobSpec(NamedTuple):
     def job_options(self) -> dict[str, str]:
         """What must be the same for the whole job, by flag, to compare with a joining node's."""
         return {
+            "the command": "plan" if self.planning else "run",
             "-np": str(self.np or "unset"),
             "--grace": f"{self.grace:g}",
             "--node-timeout": f"{self.node_timeout:g}",

@@ -21,6 +21,12 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
+def numbers(folded: str) -> list[int]:
+    """The reverse of `ranges`."""
+    spans = (part.partition("-") for part in folded.split(",") if part)
+    return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]
+
+
 def ranks(numbers: Iterable[int]) -> str:
     """rank 3, or ranks 0,2-63"""
     distinct = set(numbers)

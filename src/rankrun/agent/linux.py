@@ -11,6 +11,8 @@ except (ImportError, OSError):  # Python built without libffi, or linked statica
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PTRACER = 0x59616D61
+PR_SET_PTRACER_ANY = -1
 
 
 def prctl(option: int, value: int) -> bool:

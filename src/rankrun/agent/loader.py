@@ -20,6 +20,9 @@ class MemoryImporter:
                 return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
         return None
 
+    def get_source(self, name: str) -> str:
+        return self._sources[name.replace(".", "/") + ".py"]
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 

@@ -72,7 +72,7 @@ def _keep(link_in: int, worker_alive: int) -> None:
 
 
 def _make_scratch() -> str | None:
-    """A private directory for the ranks' error files."""
+    """A private directory for the hook and the ranks' error files."""
     for parent in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
         if parent:
             path = os.path.join(parent, f"rankrun-{os.urandom(8).hex()}")
@@ -83,8 +83,8 @@ def _make_scratch() -> str | None:
 
 
 def _remove(scratch: str | None) -> None:
-    if scratch:
+    for folder, _, names in os.walk(scratch or "", topdown=False):
         with suppress(OSError):
-            for name in os.listdir(scratch):
-                os.unlink(os.path.join(scratch, name))
-            os.rmdir(scratch)
+            for name in names:
+                os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)

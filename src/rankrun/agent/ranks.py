@@ -6,9 +6,9 @@ import os
 import signal
 from contextlib import suppress
 
-from rankrun.agent import commands, processes
+from rankrun.agent import commands, hook, processes
 from rankrun.agent.capture import Capture, open_pipe, open_terminal
-from rankrun.agent.spawn import spawn
+from rankrun.agent.spawn import Launch, spawn
 from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop, Timer
 from rankrun.wire import messages as m
@@ -87,6 +87,10 @@ class Supervisor:
     def start(self, program: m.Program, order: m.Start) -> None:
         path = commands.find(program.argv[0], program.cwd, program.env) or program.argv[0]
         terminal = commands.is_own_binary(path)
+        env = {name: value for name, value in program.env.items() if name not in order.unset}
+        if order.hook and self._scratch:
+            env = hook.install(self._scratch, env)
+        program = program._replace(env=env)
         pids = []
         for local_rank, entry in enumerate(order.ranks):
             try:
@@ -114,7 +118,7 @@ class Supervisor:
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
         try:
-            pid = spawn(path, argv, program.cwd, env, (stdin, out[1], err[1]))
+            pid = spawn(Launch(path, argv, program.cwd, env, order.ranks[local_rank].cpus), (stdin, out[1], err[1]))
         finally:
             for fd in (stdin, out[1], err[1]):
                 os.close(fd)

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
-from typing import NoReturn
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
 from rankrun.agent import linux
 
 
-def spawn(path: str, argv: list[str], cwd: str, env: dict[str, str], streams: tuple[int, int, int]) -> int:
+class Launch(NamedTuple):
+    path: str
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+    cpus: list[int] | None
+
+
+def spawn(launch: Launch, streams: tuple[int, int, int]) -> int:
     """Returns the pid. If the program cannot be run, the child says why on its stderr and exits as a shell would."""
     parent = os.getpid()
     # Until the child has dropped our handlers, a signal would run them there and be lost.
@@ -17,15 +27,13 @@ def spawn(path: str, argv: list[str], cwd: str, env: dict[str, str], streams: tu
     try:
         pid = os.fork()
         if pid == 0:
-            _become(parent, path, argv, cwd, env, streams)
+            _become(parent, launch, streams)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
 
 
-def _become(
-    parent: int, path: str, argv: list[str], cwd: str, env: dict[str, str], streams: tuple[int, int, int]
-) -> NoReturn:
+def _become(parent: int, launch: Launch, streams: tuple[int, int, int]) -> NoReturn:
     status = 126
     try:
         os.setsid()
@@ -39,10 +47,15 @@ def _become(
         for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        os.chdir(cwd)
-        os.execve(path, argv, env)
+        for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+        if launch.cpus:
+            os.sched_setaffinity(0, launch.cpus)
+        os.chdir(launch.cwd)
+        os.execve(launch.path, launch.argv, launch.env)
     except (OSError, ValueError) as error:
         status = 127 if isinstance(error, FileNotFoundError) else 126
-        os.write(2, os.fsencode(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}\n"))
+        os.write(2, os.fsencode(f"cannot run {launch.argv[0]}: {getattr(error, 'strerror', error)}\n"))
     finally:
         os._exit(status)

@@ -13,7 +13,7 @@ from rankrun.agent.routes import Beacon, RouteTest
 from rankrun.reactor.link import Link, pulse
 from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
-from rankrun.wire.facts import Survey
+from rankrun.wire.facts import Facts, Survey
 from rankrun.wire.framing import Packet
 
 
@@ -83,13 +83,16 @@ class Worker:
         self._loop.every(pulse(order.node_timeout), lambda: self._pulse(order.node_timeout))
         if order.beacon:
             self._beacon = Beacon(self._loop, order.beacon)
+        exact = set(order.env_names)
+        prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
+        env = {name: value for name, value in self._program.env.items() if name in exact or name.startswith(prefixes)}
+        node_env = [name for name in env if name not in order.program.env]
         port = self._beacon.port if self._beacon else 0
-        probes.gather(
-            self._loop,
-            self._program,
-            order.env_names,
-            lambda facts: self._link.send(m.Prepared(facts._replace(beacon_port=port))),
-        )
+
+        def report(facts: Facts) -> None:
+            self._link.send(m.Prepared(facts._replace(env=env, node_env=node_env, beacon_port=port)))
+
+        probes.gather(self._loop, self._program, report)
 
     def _explore(self, order: m.Explore) -> None:
         busy = [port for port in order.check_ports if not self._ports.claim(port)]

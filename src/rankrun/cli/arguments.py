@@ -32,6 +32,8 @@ class Choices:
 
     def __init__(self) -> None:
         self.given: dict[str, Given] = {}
+        self.configured_env: list[str] = []  # like -x, the weakest first
+        self.config_files: list[str] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self.given
@@ -44,6 +46,10 @@ class Choices:
 
     def offer(self, option: Option, value: Any, source: str, origin: str) -> None:
         self.given.setdefault(option.name, Given(value, source, origin))
+
+    def imply(self, name: str, value: Any) -> None:
+        """A default that follows from other flags."""
+        self.given.setdefault(name, Given(value, "flag", f"--{name}"))
 
     def drop_weaker(self, name: str, *others: str) -> None:
         """Forget those of `others` that come from a weaker source than `name`."""

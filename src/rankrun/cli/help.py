@@ -7,26 +7,13 @@ from collections.abc import Iterable
 
 from rankrun.cli.options import GROUPS, Option
 
-USAGE = "rankrun [run] [OPTIONS] PROGRAM [ARGS...]"
-DESCRIPTION = """\
-Start a distributed training job. A .py file or -m MODULE runs under this Python;
-anything else runs as given. Everything after PROGRAM belongs to it.
-
-  rankrun -np 2 train.py               two ranks on this machine
-  rankrun -H n1:8,n2:8 train.py        sixteen ranks over ssh
-
-other commands, each with its own --help:
-  rankrun runs                         list past and running jobs
-  rankrun logs [RUN]                   show a job's output
-  rankrun --version"""
-
 
 class _Layout(argparse.RawDescriptionHelpFormatter):
     def _format_action_invocation(self, action: argparse.Action) -> str:
         return ", ".join(action.option_strings) + (f" {action.metavar}" if action.metavar else "")
 
 
-def text(usage: str = USAGE, description: str = DESCRIPTION, extra: Iterable[Option] = ()) -> str:
+def text(usage: str, description: str, extra: Iterable[Option]) -> str:
     parser = argparse.ArgumentParser(
         usage=usage,
         description=description,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rankrun import text
-from rankrun.cli import torchrun
+from rankrun.cli import arguments, config, torchrun
 from rankrun.cli.arguments import Choices
+from rankrun.cli.options import Option
 from rankrun.cluster import environment, hosts, ssh
 from rankrun.errors import UsageError
 from rankrun.plan import placement
@@ -34,8 +35,28 @@ _PER_NODE = {
     "master-addr": "master_addr",
     "master-port": "master_port",
     "role": "role",
+    "threads": "threads",
+    "loader-workers": "loader_workers",
+    "bind": "bind",
+    "fabric": "fabric",
+    "roce-priority": "roce_priority",
     "virtual-local-rank": "virtual_local_rank",
 }
+
+
+def read(words: list[str], extra: Sequence[Option], usage: str, description: str) -> tuple[Choices, list[str]]:
+    """The options from every source, and the program. Exits after --help."""
+    try:
+        choices, program = arguments.scan(words, extra)
+    except arguments.HelpWanted:
+        from rankrun.cli import help
+
+        print(help.text(usage, description, extra), end="", flush=True)
+        raise SystemExit(0) from None
+    arguments.add_environment(choices, os.environ)
+    choices.config_files = [] if choices.get("no-config") else config.files(os.environ)
+    config.add(choices, choices.config_files)
+    return choices, program
 
 
 def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple[JobSpec, list[str]]:
@@ -46,12 +67,15 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ("label", "no-label"),
         ("module", "no-python"),
         ("network", "local-addr"),
+        ("bind", "numa-binding"),
     ):
         choices.one_of(first, second)
     listed = _hosts(choices, warnings)
     meeting = torchrun.rendezvous(choices, env, bool(listed))
     if "local-addr" in choices:
         choices.given["network"] = choices.given["local-addr"]._replace(value=torchrun.local_addresses(choices))
+    if "numa-binding" in choices:
+        choices.given["bind"] = choices.given["numa-binding"]
     log_dir = os.path.expanduser(choices.get("log-dir", ".rankrun"))
     node = _node_options(choices, env)
     spec = JobSpec(
@@ -64,6 +88,7 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ssh=_ssh(choices),
         display=_display(choices, env, node.role),
         log_dir=None if log_dir == os.devnull else log_dir,
+        config_files=choices.config_files,
         **{field: choices.get(name) for name, field in _PLAIN.items() if name in choices},
     )
     if not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
@@ -130,18 +155,22 @@ def _hosts(choices: Choices, warnings: list[str]) -> list[Host]:
 
 def _node_options(choices: Choices, env: Mapping[str, str]) -> NodeOptions:
     variables = {}
-    for entry in choices.get("env", []):
+    entries = [(entry, "config") for entry in choices.configured_env] + [(e, "flag") for e in choices.get("env", [])]
+    for entry, source in entries:
         name, equals, value = entry.partition("=")
         if not re.fullmatch(r"[^\s=]+", name):
             raise UsageError(f"-x {name[:80]!r}: expected NAME or NAME=VALUE.")
         if name in IDENTITY or name == "TORCHELASTIC_ERROR_FILE":
             raise UsageError(f"-x {name}: rankrun sets this for each rank. Leave it out.")
         if not equals and name not in env:
+            if source == "config":  # a file names what to pass on whenever it is there
+                continue
             raise UsageError(f"-x {name}: there is no such variable in this shell. Export it, or write -x {name}=VALUE")
-        variables[name] = Variable(value if equals else env[name], "flag")
+        variables[name] = Variable(value if equals else env[name], source)
     given = {field: choices.given[name] for name, field in _PER_NODE.items() if name in choices}
     sources = {field: each.source for field, each in given.items()}
-    return NodeOptions(env=variables, sources=sources, **{field: each.value for field, each in given.items()})
+    plain = {field: each.value for field, each in given.items()}
+    return NodeOptions(env=variables, sources=sources, hook=not choices.get("no-hook"), **plain)
 
 
 def _ssh(choices: Choices) -> Ssh:

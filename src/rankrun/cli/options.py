@@ -52,6 +52,15 @@ GROUPS = {
         Option("-x --env", "NAME[=VALUE]", str, "set a variable for the ranks, or pass on this shell's", repeats=True),
         Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
     ],
+    "settings": [
+        Option("--threads", "N", v.threads, "threads for each rank; auto also overrides OMP_NUM_THREADS"),
+        Option("--loader-workers", "N", v.whole(0, 4096), "cores to leave each rank for its data loaders"),
+        Option("--bind", "MODE", v.choice("auto", "none", "core", "numa"), "auto, none, core or numa (default: auto)"),
+        Option("--fabric", "KIND", v.choice("auto", "rdma", "tcp"), "auto, tcp, or rdma to insist on it"),
+        Option("--roce-priority", "N", v.whole(0, 7), "the lossless priority for RoCE traffic"),
+        _switch("--no-hook", "load nothing of rankrun's into Python ranks"),
+        _switch("--no-config", "read no rankrun.toml"),
+    ],
     "ssh": [
         Option("--ssh-port", "PORT", v.port, "the port of sshd"),
         Option("--ssh-identity", "FILE", v.nonempty, "the private key", path=True),
@@ -89,6 +98,7 @@ GROUPS = {
         _torchrun("--local-ranks-filter", "RANKS", lambda w: v.rank_set(w) if w else None, "the local ranks to show"),
         _torchrun("--signals-to-handle", "NAMES", v.signals, "the signals that stop the job"),
         _switch("--virtual-local-rank", "give each rank one GPU and LOCAL_RANK=0", torchrun=True),
+        Option("--numa-binding", "MODE", v.numa_binding, "node, socket, exclusive or core-complex"),
         _torchrun("--monitor-interval", "SECONDS", v.seconds(0), "always met: an exit is noticed at once"),
     ],
     # Not in --help: accepted at their defaults, and otherwise refused with the reason.
@@ -99,7 +109,6 @@ GROUPS = {
         _torchrun("--duplicate-stdout-filters", "TEXT", v.only("", _USE_GREP), ""),
         _torchrun("--duplicate-stderr-filters", "TEXT", v.only("", _USE_GREP), ""),
         Option("--logs-specs", "NAME", v.only("default", "logs go to the run directory. Use --log-dir"), ""),
-        Option("--numa-binding", "MODE", v.only("", "ranks are not bound to CPUs. Leave it out"), ""),
     ],
 }
 # fmt: on

@@ -7,6 +7,7 @@ import json
 import os
 from typing import Any, Callable, NoReturn, TypeVar
 
+from rankrun.cli import arguments, config
 from rankrun.errors import UsageError
 
 T = TypeVar("T")
@@ -39,8 +40,14 @@ def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def log_dir(options: argparse.Namespace) -> str:
-    chosen = options.log_dir or os.environ.get("RANKRUN_LOG_DIR") or os.environ.get("PET_LOG_DIR") or ".rankrun"
-    return os.path.expanduser(str(chosen))
+    choices = arguments.Choices()
+    if options.log_dir:
+        choices.imply("log-dir", options.log_dir)
+    for variable in filter(os.environ.get, ("RANKRUN_LOG_DIR", "PET_LOG_DIR")):
+        choices.imply("log-dir", os.environ[variable])
+    if "log-dir" not in choices:
+        config.add(choices, config.files(os.environ))
+    return os.path.expanduser(str(choices.get("log-dir", ".rankrun")))
 
 
 def print_json(**document: Any) -> None:

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import os
 
-from rankrun.cli import arguments, jobspec
+from rankrun.cli import jobspec
 from rankrun.control.launch import launch
 from rankrun.errors import UsageError
 
+_USAGE = "rankrun [run] [OPTIONS] PROGRAM [ARGS...]"
+_DESCRIPTION = """\
+Start a distributed training job. A .py file or -m MODULE runs under this Python;
+anything else runs as given. Everything after PROGRAM belongs to it.
+
+  rankrun -np 2 train.py               two ranks on this machine
+  rankrun -H n1:8,n2:8 train.py        sixteen ranks over ssh
+
+other commands, each with its own --help:
+  rankrun plan [OPTIONS]               show every setting and its reason
+  rankrun runs                         list past and running jobs
+  rankrun logs [RUN]                   show a job's output
+  rankrun --version"""
+
 
 def main(words: list[str]) -> int:
-    try:
-        choices, program = arguments.scan(words)
-    except arguments.HelpWanted:
-        from rankrun.cli import help
-
-        print(help.text(), end="")
-        return 0
+    choices, program = jobspec.read(words, (), _USAGE, _DESCRIPTION)
     if not program:
         raise UsageError("no program was given. Try rankrun -np 2 train.py, or see rankrun --help.")
-    arguments.add_environment(choices, os.environ)
     return launch(*jobspec.build(choices, program, os.environ))

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 
 from rankrun.cli import values
-from rankrun.cli.arguments import Choices, Given
+from rankrun.cli.arguments import Choices
 from rankrun.errors import UsageError
 from rankrun.spec import Rendezvous
 
@@ -51,7 +51,7 @@ def rendezvous(choices: Choices, env: Mapping[str, str], has_hosts: bool) -> Ren
         static = False  # no node knows its place, so the endpoint's owner leads and the rest go by name
     elif static:
         for name, value in (("master-addr", "127.0.0.1"), ("master-port", 29500)):
-            choices.given.setdefault(name, Given(value, "flag", f"--{name}"))
+            choices.imply(name, value)
         host, port = choices.get("master-addr"), choices.get("master-port")
         node_rank = node_rank or 0
         is_host = node_rank == 0
@@ -59,7 +59,7 @@ def rendezvous(choices: Choices, env: Mapping[str, str], has_hosts: bool) -> Ren
         raise UsageError(
             f"{nodes} nodes need an address and a port to meet at. Give all the same --rdzv-endpoint HOST:PORT."
         )
-    choices.given.setdefault("start-timeout", Given(JOIN_TIMEOUT, "flag", "--start-timeout"))
+    choices.imply("start-timeout", JOIN_TIMEOUT)
     job, token = choices.get("rdzv-id") or "none", env.get("RANKRUN_TOKEN") or None
     return Rendezvous(_host(host.strip("[]"), "the address"), port, nodes, job, static, node_rank, is_host, token)
 

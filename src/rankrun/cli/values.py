@@ -7,7 +7,7 @@ import signal
 from typing import Callable
 
 from rankrun import text
-from rankrun.cluster.hosts import MOST_SLOTS
+from rankrun.wire.options import MOST_SLOTS
 
 
 def whole(low: int, high: int) -> Callable[[str], int]:
@@ -59,6 +59,19 @@ def per_node(word: str) -> str:
         return str(whole(1, MOST_SLOTS)(word))
     except ValueError:
         raise ValueError("expected a number of ranks, gpu, cpu or auto") from None
+
+
+def threads(word: str) -> str:
+    try:
+        return "auto" if word.strip().lower() == "auto" else str(whole(1, 65536)(word))
+    except ValueError:
+        raise ValueError("expected a number of threads, or auto") from None
+
+
+def numa_binding(word: str) -> str:
+    """torchrun's name for a mode, to ours."""
+    mode = choice("node", "socket", "exclusive", "core-complex")(word)
+    return {"node": "numa", "exclusive": "core"}.get(mode, mode)
 
 
 def rank_set(word: str) -> list[range]:

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from rankrun.errors import UsageError
 from rankrun.spec import Host
+from rankrun.wire.options import MOST_SLOTS
 
 MOST_HOSTS = 100_000
-MOST_SLOTS = 65_536
 
 # A name never starts with a dash, so ssh cannot take it for an option.
 _NAME = re.compile(r"\w[\w.+-]*", re.ASCII)

@@ -7,7 +7,6 @@ import socket
 
 from rankrun import text
 from rankrun.cluster import join
-from rankrun.cluster.hosts import MOST_SLOTS
 from rankrun.control.fleet import Fleet, Peer
 from rankrun.control.session import Session
 from rankrun.plan.model import Finding
@@ -71,11 +70,6 @@ class Admission:
         for flag, value in {"--nnodes": str(request.nodes), **request.job_options}.items():
             if own.get(flag) != value:
                 return m.Refused(f"{flag} is {value} here but {own.get(flag)} on the controller", "Make them the same.")
-        per_node = request.options.per_node
-        if per_node not in (None, "gpu", "cpu", "auto") and not (
-            re.fullmatch(r"[1-9][0-9]{0,5}", per_node or "") and int(per_node or 0) <= MOST_SLOTS
-        ):
-            return m.Refused(f"--nproc-per-node {per_node} is not a number of ranks", "Correct it.")
         if meeting.static:
             taken = {0: self._own_name, **{peer.node_rank: peer.name for peer in members}}
             if request.node_rank in taken:

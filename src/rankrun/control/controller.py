@@ -14,8 +14,8 @@ from rankrun.control.muster import Muster
 from rankrun.control.session import Session, hostname
 from rankrun.control.stdin import StdinFeed
 from rankrun.diagnose import findings, verdict
-from rankrun.plan.model import NodePlan, Plan, Setting
-from rankrun.plan.names import SETTABLE
+from rankrun.errors import COULD_NOT_START
+from rankrun.plan.model import Node, NodePlan, Plan, exported, merged
 from rankrun.record import layout
 from rankrun.record.recorder import new_run_id
 from rankrun.wire import messages as m
@@ -54,7 +54,7 @@ class Controller:
         try:
             plan = self._muster.plan()
             self._fleet.on_packet, self._fleet.on_lost = self._receive, self._lost
-            if plan:
+            if plan and not self._muster.problems():
                 self._start(plan)
                 self._loop.run_until(lambda: self._trouble or not self._running)
                 self._stop()
@@ -68,6 +68,20 @@ class Controller:
         finally:
             self._muster.close()
         return session.conclude(result)
+
+    def survey(self) -> tuple[list[Node], Plan] | int:
+        """The first half of `run`. Returns an exit status only if it was interrupted."""
+        self._session.on_signals(lambda number: self._signalled(hostname(), number))
+        try:
+            plan = self._muster.plan() or Plan(0, [], merged(self._muster.findings), [])
+            self._fleet.on_packet, self._fleet.on_lost = self._receive, self._lost
+            self._ask_all(m.Finish(), m.Finished, lambda: False, self._spec.node_timeout)
+            failed = self._trouble or bool(self._muster.problems())
+            self._tell_joined(verdict.Verdict(COULD_NOT_START * failed, f"see the plan on {hostname()}", {}))
+        finally:
+            self._muster.close()
+        self._session.console.close()
+        return 128 + self._stop_signal if self._trouble else ([p.node for p in self._muster.peers if p.node], plan)
 
     def _start(self, plan: Plan) -> None:
         session, spec = self._session, self._spec
@@ -96,13 +110,14 @@ class Controller:
                 self._stdin = StdinFeed(session, peer.link, spec.stdin_rank)
 
     def _start_order(self, node: NodePlan, world_size: int) -> m.Start:
-        def values(settings: dict[str, Setting]) -> dict[str, str]:
-            # What was given with -x is in the program's environment already.
-            return {name: setting.value for name, setting in settings.items() if name in SETTABLE}
-
         return m.Start(
-            [m.RankStart(rank.rank, values(rank.settings)) for rank in node.ranks],
-            values(node.settings),
+            [
+                m.RankStart(r.rank, exported(r.settings), text.numbers(r.cpus.value) if r.cpus else None)
+                for r in node.ranks
+            ],
+            exported(node.settings),
+            list(node.unset),
+            self._spec.node.hook,
             self._spec.stdin_rank,
             self._session.draft_interval(world_size),
             self._session.console.verbatim,

@@ -16,7 +16,7 @@ from rankrun.control.session import Session, hostname
 from rankrun.control.stdin import StdinFeed
 from rankrun.diagnose import verdict
 from rankrun.plan.model import Finding
-from rankrun.plan.names import SETTABLE, WATCHED, is_watched
+from rankrun.plan.names import SETTABLE, STALE, WATCHED, among
 from rankrun.reactor.link import HIGH_WATER, Link, pulse
 from rankrun.record import layout
 from rankrun.wire import messages as m
@@ -62,7 +62,7 @@ class Member:
     def _join(self) -> None:
         spec, meeting = self._spec, self._meeting
         # The controller needs only the variables that it plans with, and the others may be secrets.
-        options = spec.node._replace(env={name: given for name, given in spec.node.env.items() if is_watched(name)})
+        options = spec.node._replace(env={name: given for name, given in spec.node.env.items() if among(name, WATCHED)})
         request = m.Join(
             "", None, meeting.job, meeting.nodes, meeting.node_rank, self._name, options, spec.job_options()
         )
@@ -119,6 +119,7 @@ class Member:
 
     def _start(self, order: m.Start) -> None:
         unknown = {name for env in (order.env, *(rank.env for rank in order.ranks)) for name in env} - SETTABLE
+        unknown.update(name for name in order.unset if not among(name, STALE))
         if unknown:
             self._distrust(f"the variable {', '.join(sorted(unknown))[:200]}")
             return
@@ -129,7 +130,12 @@ class Member:
         session.recorder.event("start")
         drafts, stdin_rank = session.draft_interval(len(self._ranks)), self._spec.stdin_rank
         self._agent.link.send(
-            order._replace(draft_interval=drafts, verbatim=session.console.verbatim, stdin_rank=stdin_rank)
+            order._replace(
+                hook=self._spec.node.hook,
+                draft_interval=drafts,
+                verbatim=session.console.verbatim,
+                stdin_rank=stdin_rank,
+            )
         )
         if stdin_rank is not None and stdin_rank in self._ranks:
             self._stdin = StdinFeed(session, self._agent.link, stdin_rank)

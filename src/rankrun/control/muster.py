@@ -12,7 +12,7 @@ from rankrun.cluster.launcher import Launcher
 from rankrun.cluster.process import AgentProcess, end_all
 from rankrun.control.fleet import Fleet, Peer
 from rankrun.control.session import Session, hostname
-from rankrun.plan import network, planner, routes
+from rankrun.plan import frameworks, network, planner, routes
 from rankrun.plan.model import Finding, Node, Plan, errors, merged
 from rankrun.spec import Host
 from rankrun.wire import messages as m
@@ -41,7 +41,7 @@ class Muster:
         fleet.on_packet, fleet.on_lost = self._receive, self._lost
 
     def plan(self) -> Plan | None:
-        """None if cancelled, or if `findings` has errors."""
+        """None if cancelled or if errors came first. A plan may have errors too."""
         self._gather()
         nodes = [peer.node for peer in self.peers if peer.node]
         self.findings += [finding for node in nodes for finding in planner.check(node)]
@@ -51,13 +51,14 @@ class Muster:
         if self._over():
             return None
         placed = [peer for peer, count in zip(self.peers, counts) if count]
-        self._explore(placed)
+        counts = list(filter(None, counts))
+        self._explore(placed, counts)
         if self._over():
             return None
         nodes = [peer.node for peer in placed if peer.node]
-        plan = planner.make(self._spec, self._run_id, nodes, [count for count in counts if count])
+        plan = planner.make(self._spec, self._run_id, nodes, counts)
         self.findings = plan.findings
-        return None if self._over() else plan
+        return plan
 
     def problems(self) -> list[Finding]:
         return errors(merged(self.findings))
@@ -107,17 +108,17 @@ class Muster:
         pause = min(2 * elapsed, 60)
         self._progress = self._session.loop.after(pause, lambda: self._show_progress(elapsed + pause))
 
-    def _explore(self, peers: list[Peer]) -> None:
+    def _explore(self, peers: list[Peer], counts: list[int]) -> None:
         nodes = [peer.node for peer in peers if peer.node]
         self._settled.clear()
         port = network.asked_port(self._spec, nodes[0])
         beacons = {peer.name: peer.beacon for peer in peers}
-        for index, peer in enumerate(peers):
+        for index, (peer, ports) in enumerate(zip(peers, frameworks.ports_needed(nodes, counts))):
             targets = [
                 m.Target(other.name, addresses, other.facts.beacon_port, beacons[other.name])
                 for other, addresses in routes.targets(nodes, index)
             ]
-            peer.link.send(m.Explore(targets, int(index == 0), [port] if port and index == 0 else []))
+            peer.link.send(m.Explore(targets, ports, [port] if port and index == 0 else []))
         patience = max(self._spec.start_timeout, 2 * ROUTE_TIMEOUT)
         self._session.loop.run_until(lambda: len(self._settled) >= len(peers) or self._over(), patience)
         if not self._over() and (late := [peer.name for peer in peers if peer.name not in self._settled]):

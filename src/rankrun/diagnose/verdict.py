@@ -51,7 +51,7 @@ def judge(run_id: str, events: list[Event]) -> Verdict:
     elif root["event"] == "refused":
         found = load(list[Finding], root["findings"])
         status = "not_started"
-        code = errors.USAGE if all(f.id.startswith("usage.") for f in found) else errors.COULD_NOT_START
+        code = errors.start_status(finding.id for finding in found)
         cause = _cause("start", next(iter(found[0].nodes), None), None, found[0].message)
         lines = ["job could not start:", *findings.listing(found)]
     elif root["event"] == "signal":

@@ -5,27 +5,67 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from rankrun import text
+from rankrun.plan.sheet import Sheet
 from rankrun.wire.facts import Facts, Gpu
 
 
 class Visible(NamedTuple):
-    id: str  # as CUDA_VISIBLE_DEVICES would name it
+    id: str  # as the mask would name it
     gpu: Gpu
+
+
+def mask_name(facts: Facts) -> str:
+    """HIP obeys CUDA's variable unless its own is set."""
+    amd = any(gpu.vendor == "amd" for gpu in facts.gpus or ())
+    return "HIP_VISIBLE_DEVICES" if amd and "HIP_VISIBLE_DEVICES" in facts.env else "CUDA_VISIBLE_DEVICES"
 
 
 def visible(facts: Facts) -> list[Visible]:
     """In the order of their device numbers inside a rank."""
     gpus = facts.gpus or []
-    mask = facts.env.get("CUDA_VISIBLE_DEVICES")
+    if gpus and gpus[0].vendor == "amd":  # a lower layer, whose result the other mask numbers from 0
+        gpus = [device.gpu for device in _masked(gpus, facts.env.get("ROCR_VISIBLE_DEVICES"))]
+    mask = facts.env.get(mask_name(facts))
+    partitioned = next((gpu for gpu in gpus if gpu.migs), None)
+    if mask is None and partitioned:  # CUDA then shows a process the first instance and nothing else
+        return [Visible(partitioned.migs[0], partitioned)]
+    return _masked(gpus, mask)
+
+
+def _masked(gpus: list[Gpu], mask: str | None) -> list[Visible]:
     if mask is None:
         return [Visible(str(index), gpu) for index, gpu in enumerate(gpus)]
     found: list[Visible] = []
     for entry in map(str.strip, mask.split(",")):
         if re.fullmatch(r"[0-9]{1,4}", entry):
             matches = gpus[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-GPU-"):  # the older form, MIG-<the GPU's UUID>/<instance>/<instance>
+            matches = [gpu for gpu in gpus if gpu.uuid == entry[4:].partition("/")[0]]
         else:  # any unique start of a UUID will do
-            matches = [gpu for gpu in gpus if entry and any(id.startswith(entry) for id in (gpu.uuid, *gpu.migs))]
+            matches = [gpu for gpu in gpus for id in (gpu.uuid, *gpu.migs) if entry and id.startswith(entry)]
         if len(matches) != 1:  # CUDA stops at the first entry that it cannot use
             break
+        if any(device.id == entry for device in found):  # and a repeated one spoils the whole list
+            return []
         found.append(Visible(entry, matches[0]))
     return found
+
+
+def apply(sheet: Sheet) -> None:
+    if not sheet.facts.gpus:
+        return
+    name, devices, ranks = mask_name(sheet.facts), visible(sheet.facts), len(sheet.ranks)
+    sheet.keep(name)
+    mask = sheet.facts.env.get(name, "")
+    if mask.strip() not in ("", "-1") and len(devices) < len(mask.rstrip(", ").split(",")):
+        message = f"{name}={mask} has an entry that is repeated or is no GPU here, and leaves {len(devices)} visible"
+        sheet.warn(
+            "gpu.bad-mask", message, f"This node has {text.count(len(sheet.facts.gpus), 'GPU')}, numbered from 0."
+        )
+    if ranks > 1 and any(device.gpu.migs for device in devices) and not sheet.options.virtual_local_rank:
+        fix = f"List the instances' UUIDs in {name} and pass --virtual-local-rank. NCCL does not work between them."
+        sheet.warn("gpu.mig", "a process sees only one MIG instance, so all ranks would share the first", fix)
+    elif 0 < len(devices) < ranks:
+        message = f"{ranks} ranks share {text.count(len(devices), 'visible GPU')}, and NCCL needs one for each"
+        sheet.warn("gpu.too-few", message, f"Use --nproc-per-node gpu, or hide the GPUs with -x {name}=")

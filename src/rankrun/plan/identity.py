@@ -15,7 +15,7 @@ def apply(spec: JobSpec, run_id: str, sheets: list[Sheet]) -> None:
         sheet.set("LOCAL_WORLD_SIZE", str(len(sheet.ranks)), "ranks on this node")
         sheet.set("GROUP_RANK", str(index), "this node's place in the job")
         sheet.set("GROUP_WORLD_SIZE", str(len(sheets)), "nodes in the job")
-        sheet.set("ROLE_NAME", sheet.options.role, "torchrun's --role", sheet.options.sources.get("role", "derived"))
+        sheet.set("ROLE_NAME", sheet.options.role, "torchrun's --role", sheet.source("role"))
         sheet.set("RANKRUN_NODE", sheet.name, "this node's name in labels and messages")
         sheet.set("RANKRUN_RUN_ID", run_id, "the name of the run directory")
         sheet.set("TORCHELASTIC_RUN_ID", spec.job_id or run_id, "frameworks recognise a launcher by it")
@@ -48,7 +48,8 @@ def _number_roles(sheets: list[Sheet]) -> None:
 
 
 def _virtualise(sheet: Sheet) -> None:
-    mask = sheet.facts.env.get("CUDA_VISIBLE_DEVICES")
+    name = gpus.mask_name(sheet.facts)
+    mask = sheet.facts.env.get(name)
     if mask is not None:
         devices = [entry.strip() for entry in mask.split(",") if entry.strip()]
     else:
@@ -57,8 +58,8 @@ def _virtualise(sheet: Sheet) -> None:
         message = (
             f"--virtual-local-rank needs a GPU for each of {len(sheet.ranks)} ranks, and {len(devices)} are visible"
         )
-        sheet.refuse("ranks.no-gpu", message, "Start fewer ranks, or widen CUDA_VISIBLE_DEVICES.")
-    source = sheet.options.sources.get("virtual_local_rank", "flag")
+        sheet.refuse("ranks.no-gpu", message, f"Start fewer ranks, or widen {name}.")
+    source = sheet.source("virtual_local_rank")
     for rank, device in zip(sheet.ranks, devices):
         sheet.set_for(rank, "LOCAL_RANK", "0", "--virtual-local-rank", source)
-        sheet.set_for(rank, "CUDA_VISIBLE_DEVICES", device, "--virtual-local-rank: its own GPU alone", source)
+        sheet.set_for(rank, name, device, "--virtual-local-rank: its own GPU alone", source)

@@ -47,7 +47,7 @@ def preference(node: Node, address: Address) -> tuple[object, ...]:
     return (
         address.loopback,
         address.interface not in env.get("GLOO_SOCKET_IFNAME", address.interface).split(","),
-        not nccl_selects(env.get("NCCL_SOCKET_IFNAME") or "^", address.interface),
+        not nccl_selects(node.value("NCCL_SOCKET_IFNAME") or "^", address.interface),
         address.interface.startswith(_LAST_RESORT),
         not is_first(node, address),
         not address.physical,

@@ -4,11 +4,18 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Optional
 
 from rankrun import redact
+from rankrun.plan.names import SETTABLE
 from rankrun.wire.codec import dump
 from rankrun.wire.facts import Facts, Survey
-from rankrun.wire.options import NodeOptions
+from rankrun.wire.options import MOST_SLOTS, NodeOptions
 
 FORMAT = 1
+
+
+class Setting(NamedTuple):
+    value: str
+    source: str  # "flag", "config", "environment", "site" or "derived"
+    reason: str
 
 
 class Node(NamedTuple):
@@ -18,11 +25,22 @@ class Node(NamedTuple):
     options: NodeOptions = NodeOptions()
     survey: Survey = Survey()
 
+    def is_valid(self) -> bool:
+        return bool(self.name) and (self.slots is None or 0 < self.slots <= MOST_SLOTS)
 
-class Setting(NamedTuple):
-    value: str
-    source: str  # "flag", "config", "environment", "site" or "derived"
-    reason: str
+    def given(self, name: str) -> Optional[Setting]:
+        """The value that someone other than rankrun chose for a variable, if any."""
+        if name in self.options.env:
+            value, source = self.options.env[name]
+            return Setting(value, source, "given with -x" if source == "flag" else "given in rankrun.toml")
+        if name in self.facts.env:
+            return Setting(self.facts.env[name], "environment", "inherited")
+        site = self.facts.system.site.get(name) if self.facts.system else None
+        return Setting(site.value, "site", f"set in {site.file}") if site else None
+
+    def value(self, name: str) -> str:
+        given = self.given(name)
+        return given.value if given else ""
 
 
 class Finding(NamedTuple):
@@ -37,25 +55,28 @@ class RankPlan(NamedTuple):
     rank: int
     local_rank: int
     settings: dict[str, Setting]
+    cpus: Optional[Setting] = None  # that it is bound to, such as 0-7,64-71
 
 
 class NodePlan(NamedTuple):
     name: str
     settings: dict[str, Setting]  # for each of its ranks
     ranks: list[RankPlan]
+    unset: dict[str, Setting]  # inherited, and kept from the ranks
+    limits: dict[str, Setting]
 
 
 class Plan(NamedTuple):
     world_size: int
     nodes: list[NodePlan]
     findings: list[Finding]
-    summary: list[str]
+    summary: list[str]  # phrases
 
     def document(self) -> dict[str, Any]:
         """As it is stored and printed."""
         document: dict[str, Any] = {"format": FORMAT, **dump(self)}
         for node in document["nodes"]:
-            for name, setting in node["settings"].items():
+            for name, setting in (*node["settings"].items(), *node["unset"].items()):
                 setting["value"] = redact.value(name, setting["value"])
         return document
 
@@ -72,3 +93,8 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
         nodes.setdefault(key, {}).update(dict.fromkeys(finding.nodes))
     found = [Finding(id, level, list(names), message, fix) for (id, level, message, fix), names in nodes.items()]
     return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.level))
+
+
+def exported(settings: dict[str, Setting]) -> dict[str, str]:
+    """What must be put in a rank's environment. -x travels with the program, and NCCL reads the site's files."""
+    return {name: each.value for name, each in settings.items() if name in SETTABLE and each.source != "site"}

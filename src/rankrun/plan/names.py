@@ -4,54 +4,79 @@ SETTABLE is also a line of defence: a node that joins by itself accepts no other
 name may be added whose value could load code or name a file to write.
 """
 
+from collections.abc import Iterable
+
 # Who a rank is. These are never inherited, and cannot be given with -x.
 IDENTITY = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-    "GROUP_WORLD_SIZE",
-    "ROLE_NAME",
-    "ROLE_RANK",
-    "ROLE_WORLD_SIZE",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "TORCHELASTIC_MAX_RESTARTS",
-    "TORCHELASTIC_USE_AGENT_STORE",
-    "TORCHELASTIC_SIGNALS_TO_HANDLE",
-    "RANKRUN_RUN_ID",
-    "RANKRUN_NODE",
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
+    *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "RANKRUN_RUN_ID", "RANKRUN_NODE"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
+)
+
+THREADS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+)
+
+NETWORK = (
+    *("MASTER_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"),
+    *("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"),
 )
 
 SETTABLE = frozenset(
     {
         *IDENTITY,
-        "PYTHONUNBUFFERED",
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-        "CUDA_VISIBLE_DEVICES",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-        "GLOO_SOCKET_IFNAME",
-        "TP_SOCKET_IFNAME",
-        "NCCL_SOCKET_IFNAME",
-        "NCCL_SOCKET_FAMILY",
-        "OMPI_MCA_btl_tcp_if_include",
-        "OMPI_MCA_oob_tcp_if_include",
+        *THREADS,
+        *("NUMEXPR_MAX_THREADS", "RANKRUN_CPUS", "PYTHONUNBUFFERED", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+        *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+        *NETWORK,
+        # Single copy
+        *(
+            "OMPI_MCA_btl_vader_single_copy_mechanism",
+            "OMPI_MCA_smsc",
+            "MPIR_CVAR_CH4_CMA_ENABLE",
+            "FI_SHM_DISABLE_CMA",
+        ),
+        # RDMA
+        *("NCCL_NET", "NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_IB_TC", "NCCL_IB_SL"),
+        *("NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE"),
+        *("UCX_NET_DEVICES", "UCX_IB_GID_INDEX", "UCX_IB_TRAFFIC_CLASS", "UCX_IB_SL"),
+        *("NVSHMEM_HCA_LIST", "NVSHMEM_IB_GID_INDEX", "NVSHMEM_IB_TRAFFIC_CLASS", "NVSHMEM_IB_SL"),
+        *("OMPI_MCA_btl_openib_if_include", "OMPI_MCA_btl_openib_gid_index", "OMPI_MCA_btl_openib_ib_service_level"),
+        "OMPI_MCA_btl",
+        # Frameworks
+        *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU"),
     }
 )
 
-# What agents report of the ranks' environment. It is stored and sent to the controller, so it must hold no secret.
+# Another launcher's idea of who this process is. Frameworks trust these over RANK, so ranks must not inherit them.
+STALE = (
+    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_GTIDS"),
+    *("OMPI_COMM_WORLD_*", "OMPI_MCA_orte_hnp_uri", "MV2_COMM_WORLD_*", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    *("PMI_RANK", "PMI_SIZE", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE", "JSM_NAMESPACE_*"),
+    *("NODE_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"),
+)
+
+# What agents report of the ranks' environment. A final * matches any ending.
 WATCHED = sorted(
     {
         *SETTABLE.difference(IDENTITY),
-        "OMPI_MCA_btl_tcp_if_exclude",
-        "OMPI_MCA_oob_tcp_if_exclude",
-        "TORCHELASTIC_ENABLE_FILE_TIMER",
-        "TORCHELASTIC_HEALTH_CHECK_PORT",
+        *STALE,
+        *("NCCL_NET_PLUGIN", "NCCL_IB_*", "NCCL_CHECKS_DISABLE", "NCCL_SINGLE_RING_THRESHOLD"),
+        *("NCCL_LL_THRESHOLD", "NCCL_TREE_THRESHOLD", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+        *("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude", "OMPI_MCA_btl_openib_if_exclude"),
+        *("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"),
+        # The scheduler's grant
+        *("SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK", "PBS_JOBID", "NCPUS", "PBS_NUM_PPN", "LSB_MCPU_HOSTS"),
+        # Traces of enroot's PyTorch hook
+        *("PYTORCH_VERSION", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "LOCAL_RANK"),
     }
 )
 
 
-def is_watched(name: str) -> bool:
-    return any(name == entry or (entry.endswith("*") and name.startswith(entry[:-1])) for entry in WATCHED)
+def among(name: str, names: Iterable[str]) -> bool:
+    return any(name == entry or (entry.endswith("*") and name.startswith(entry[:-1])) for entry in names)

@@ -47,8 +47,8 @@ def asked_port(spec: JobSpec, head: Node) -> int | None:
     return None if spec.rendezvous and port == spec.rendezvous.port else port
 
 
-def apply(sheets: list[Sheet]) -> str:
-    """Returns a phrase for the summary."""
+def apply(sheets: list[Sheet]) -> list[Address]:
+    """Returns each node's address, or none if they could not be chosen."""
     nodes = [sheet.node for sheet in sheets]
     head = sheets[0]
     if len(sheets) == 1:
@@ -56,18 +56,22 @@ def apply(sheets: list[Sheet]) -> str:
         reason = "matches --network" if head.options.network else "all ranks are on one node"
     elif any(node.facts.addresses is None for node in nodes):
         _without_addresses(sheets)
-        return ""
+        return []
     else:
         chosen, findings = routes.choose(nodes)
         head.findings += findings
         if not chosen:
-            return ""
+            return []
         reason = "the other nodes reached it in the route test"
     for sheet, address in zip(sheets, chosen):
         _interface(sheet, address, reason, alone=len(sheets) == 1)
     _master_address(sheets, chosen[0].ip, f"{head.name}'s address on {chosen[0].interface}: {reason}")
     _master_port(sheets)
-    if len(sheets) == 1:
+    return chosen
+
+
+def summary(chosen: list[Address]) -> str:
+    if len(chosen) < 2:
         return ""
     names = sorted({address.interface for address in chosen}, key=text.natural)
     subnets = {interfaces.subnet(address) for address in chosen}

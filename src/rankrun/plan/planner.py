@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from rankrun import text
-from rankrun.plan import identity, network, placement
+from rankrun.plan import frameworks, gpus, identity, limits, nccl, network, placement, threads
 from rankrun.plan.model import Finding, Node, Plan, merged
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
+from rankrun.wire.facts import Address
 
 
 def check(node: Node) -> list[Finding]:
@@ -37,6 +38,41 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
         sheets.append(Sheet(node, world, count))
         world += count
     identity.apply(spec, run_id, sheets)
-    summary = [f"{text.count(world, 'rank')} on {text.nodes(node.name for node in nodes)}", network.apply(sheets)]
+    addresses = network.apply(sheets)
+    pools = set()
+    for sheet in sheets:
+        pools.add(threads.apply(sheet))
+        gpus.apply(sheet)
+        limits.apply(sheet)
+        for probe, error in sheet.facts.unknown.items():
+            sheet.note("probe.unknown", f"the probe of {probe} failed ({error}), so the plan does without it")
+    fabric = _fabric(sheets, addresses)
+    frameworks.apply(sheets, [address.ip for address in addresses])
+
+    summary = [
+        f"{text.count(world, 'rank')} on {text.nodes(node.name for node in nodes)}",
+        _threads_phrase(sorted(filter(None, pools))),
+        "bound to CPUs" * any(sheet.ranks[0].cpus is not None for sheet in sheets),
+        network.summary(addresses),
+        fabric,
+        "MPI single copy off" * any(node.facts.single_copy is False for node in nodes),
+        f"defaults from {', '.join(spec.config_files)}" * bool(spec.config_files),
+    ]
     findings = merged(finding for sheet in sheets for finding in sheet.findings)
     return Plan(world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)))
+
+
+def _fabric(sheets: list[Sheet], addresses: list[Address]) -> str:
+    for sheet in sheets:
+        nccl.check_names(sheet)
+    if all(not s.facts.rdma and s.options.fabric == "auto" and s.options.roce_priority is None for s in sheets):
+        return ""
+    from rankrun.plan import rdma  # most machines have no use for it
+
+    return rdma.apply(sheets, addresses)
+
+
+def _threads_phrase(counts: list[int]) -> str:
+    if len(counts) > 1:
+        return f"{counts[0]} to {counts[-1]} threads each"
+    return f"{text.count(counts[0], 'thread')} each" if counts else ""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from rankrun.plan.model import Finding, Node, NodePlan, RankPlan, Setting
 from rankrun.plan.names import SETTABLE
 
+_RANKING = ("flag", "config", "environment", "site", "derived")
+
 
 class Sheet:
     def __init__(self, node: Node, first_rank: int, count: int) -> None:
@@ -12,32 +14,39 @@ class Sheet:
         self.name, self.facts, self.options = node.name, node.facts, node.options
         self.ranks = [RankPlan(first_rank + local, local, {}) for local in range(count)]
         self.findings: list[Finding] = []
-        self.settings = {
-            name: Setting(value, source, "given with -x" if source == "flag" else "given in rankrun.toml")
-            for name, (value, source) in node.options.env.items()
-        }
+        self.unset: dict[str, Setting] = {}
+        self.limits: dict[str, Setting] = {}
+        self.settings = {name: setting for name in node.options.env if (setting := node.given(name))}
 
     def given(self, name: str) -> Setting | None:
-        """The value that someone other than rankrun chose, if any."""
-        if name in self.options.env:
-            return self.settings[name]
-        if name in self.facts.env:
-            return Setting(self.facts.env[name], "environment", "inherited")
-        return None
+        return self.node.given(name)
 
-    def derive(self, name: str, value: str, reason: str, option: str | None = None) -> Setting:
-        """Set a variable unless it has been given. With `option`, the value follows from that option if it was used."""
+    def source(self, option: str) -> str:
+        """Of a value that follows from this option."""
+        return self.options.sources.get(option, "derived")
+
+    def prevailing(self, name: str, option: str = "") -> Setting | None:
+        """The given value, unless `option` was given in a stronger place."""
         given = self.given(name)
-        source = self.options.sources.get(option or "", "derived")
-        if given and (source == "derived" or _RANKING.index(given.source) <= _RANKING.index(source)):
-            if given.value != value:
-                given = given._replace(reason=f"{given.reason}; rankrun would choose {value}")
-            self.settings[name] = given
-        else:
-            if given and given.value != value:
-                self.note("setting.replaced", f"{name}={given.value} is replaced by {value}: {reason}")
-            self.set(name, value, reason, source)
+        return given if given and _RANKING.index(given.source) <= _RANKING.index(self.source(option)) else None
+
+    def derive(self, name: str, value: str, reason: str, option: str = "") -> Setting:
+        """Set a variable, unless a value that someone gave prevails."""
+        if kept := self.prevailing(name, option):
+            differs = kept.value != value
+            self.settings[name] = (
+                kept._replace(reason=f"{kept.reason}; rankrun would choose {value}") if differs else kept
+            )
+            return self.settings[name]
+        if (given := self.given(name)) and given.value != value:
+            self.note("setting.replaced", f"{name}={given.value} ({given.reason}) is replaced by {value}: {reason}")
+        self.set(name, value, reason, self.source(option))
         return self.settings[name]
+
+    def keep(self, name: str) -> None:
+        """Show a given value in the plan, where no rule has one of its own."""
+        if given := self.given(name):
+            self.settings[name] = given
 
     def set(self, name: str, value: str, reason: str, source: str = "derived") -> None:
         assert name in SETTABLE, name
@@ -57,7 +66,4 @@ class Sheet:
         self.findings.append(Finding(id, "error", [self.name], message, fix))
 
     def finished(self) -> NodePlan:
-        return NodePlan(self.name, self.settings, self.ranks)
-
-
-_RANKING = ("flag", "config", "environment", "site")
+        return NodePlan(self.name, self.settings, self.ranks, self.unset, self.limits)

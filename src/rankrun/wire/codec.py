@@ -3,6 +3,8 @@
 Whatever comes from a peer or a file passes through `load`, so the code behind it can trust its types. Unknown keys are
 skipped and missing ones take their defaults, which lets a record gain a field without outdating stored copies.
 
+A record may also have an `is_valid` method, for what types cannot say.
+
 Modules that define records must not postpone their annotations, and must spell them as Python 3.9 can evaluate them.
 """
 
@@ -77,6 +79,9 @@ def _record_loader(kind: Any) -> _Loader:
                     raise Malformed(f"{name}: {error}") from None
             elif name not in kind._field_defaults:
                 raise Malformed(f"{name} is missing")
-        return kind(**values)
+        record = kind(**values)
+        if hasattr(record, "is_valid") and not record.is_valid():
+            raise Malformed(f"not a valid {kind.__name__}: {str(data)[:100]}")
+        return record
 
     return load_record

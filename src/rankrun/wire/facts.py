@@ -1,5 +1,6 @@
 """What an agent learns about its node. None always means "unknown": the probe failed or ran out of time."""
 
+import socket
 from typing import NamedTuple, Optional
 
 
@@ -19,6 +20,13 @@ class Address(NamedTuple):
     physical: bool = False
     default_route: bool = False
 
+    def is_valid(self) -> bool:
+        try:
+            bits = 8 * len(socket.inet_pton(socket.AF_INET6 if self.v6 else socket.AF_INET, self.ip))
+        except (OSError, ValueError):
+            return False
+        return 0 <= self.prefix <= bits
+
     @property
     def v6(self) -> bool:
         return ":" in self.ip
@@ -32,16 +40,102 @@ class Address(NamedTuple):
         return self.ip.startswith("fe80:")
 
 
+class Core(NamedTuple):
+    """A physical core, with those of its logical CPUs that the affinity mask allows."""
+
+    cpus: list[int]
+    socket: int = 0
+    numa: int = 0
+    cache: int = 0  # the first CPU that shares its last-level cache
+
+    def is_valid(self) -> bool:
+        return bool(self.cpus) and all(0 <= cpu < 1 << 16 for cpu in self.cpus)
+
+
 class Cpus(NamedTuple):
-    allowed: list[int]  # the affinity mask
+    cores: list[Core]
+    quota: Optional[float] = None  # the tightest cgroup quota, in CPUs; None here means that there is none
+
+    def is_valid(self) -> bool:
+        return bool(self.cores)
+
+    @property
+    def allowed(self) -> list[int]:
+        return [cpu for core in self.cores for cpu in core.cpus]
+
+
+class Place(NamedTuple):
+    """Where a PCI device sits."""
+
+    numa: Optional[int] = None
+    path: str = ""  # its bridges from the root, then itself
 
 
 class Gpu(NamedTuple):
     vendor: str
     name: str
     uuid: str = ""
-    pci: str = ""
+    place: Place = Place()
     migs: list[str] = []  # UUIDs of its MIG instances
+
+
+class Gid(NamedTuple):
+    slot: int
+    address: str
+    version: int  # of RoCE
+    interface: str = ""
+
+
+class RdmaPort(NamedTuple):
+    device: str
+    number: int
+    kind: str  # "infiniband", "roce", "efa", "iwarp", "omnipath" or "unknown"
+    active: bool = True
+    rate: float = 0  # Gb/s
+    uverbs: str = ""  # the device node that it needs
+    accessible: bool = True  # that node exists and may be opened
+    driver: str = ""
+    place: Place = Place()
+    gids: Optional[list[Gid]] = None  # the slots in use, for RoCE
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.number}"
+
+
+class Qos(NamedTuple):
+    """How a RoCE card sorts traffic into priorities."""
+
+    trust: Optional[str] = None  # "dscp" or "pcp"
+    dscp: Optional[list[list[int]]] = None  # pairs of DSCP and priority
+    lossless: Optional[list[int]] = None  # the priorities with PFC
+    forced_class: Optional[int] = None
+
+
+class Software(NamedTuple):
+    """What the ranks would load."""
+
+    packages: dict[str, str] = {}  # the versions of some Python packages
+    nccl: Optional[str] = None
+    verbs: bool = True  # libibverbs
+    providers: list[str] = []  # its drivers, such as mlx5
+    net_plugins: list[str] = []  # NCCL's, by file name
+    libfabric: bool = False
+
+
+class SiteValue(NamedTuple):
+    value: str
+    file: str
+
+
+class System(NamedTuple):
+    container: Optional[str] = None  # "docker", "podman", "apptainer", "enroot" or "kubernetes"; None outside one
+    image_env: dict[str, str] = {}  # thread counts that the image's own files set
+    site: dict[str, SiteValue] = {}  # from nccl.conf
+    limits: dict[str, list[int]] = {}  # soft and hard, with -1 for unlimited
+    can_lock_memory: bool = False  # CAP_IPC_LOCK, which overrides the memlock limit
+    shm_size: Optional[int] = None
+    device_nodes: list[str] = []  # the kinds of accelerator that /dev has
 
 
 class Facts(NamedTuple):
@@ -49,10 +143,17 @@ class Facts(NamedTuple):
     problems: list[Problem] = []
     # The variables that planning looks at, as a rank would inherit them.
     env: dict[str, str] = {}
+    # Those of them that come from the node, and not from the launching shell.
+    node_env: list[str] = []
     # Of interfaces that are up, in the kernel's order: Gloo takes an interface's first.
     addresses: Optional[list[Address]] = None
     cpus: Optional[Cpus] = None
     gpus: Optional[list[Gpu]] = None
+    rdma: Optional[list[RdmaPort]] = None
+    qos: Optional[dict[str, Qos]] = None  # by port name
+    software: Optional[Software] = None
+    system: Optional[System] = None
+    single_copy: Optional[bool] = None  # whether one rank may read another's memory
     # Where this agent answers the route test; 0 in a job of one node.
     beacon_port: int = 0
     # Probe name to what went wrong with it.

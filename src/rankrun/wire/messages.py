@@ -59,11 +59,14 @@ class Explore(NamedTuple):
 class RankStart(NamedTuple):
     rank: int
     env: dict[str, str]
+    cpus: Optional[list[int]] = None
 
 
 class Start(NamedTuple):
     ranks: list[RankStart]  # in order of local rank
     env: dict[str, str]
+    unset: list[str] = []
+    hook: bool = False
     stdin_rank: Optional[int] = None
     draft_interval: Optional[float] = None  # None: only the stdin rank's drafts are wanted
     verbatim: bool = False  # leave carriage returns as they are

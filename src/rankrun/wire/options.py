@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Optional
 
+MOST_SLOTS = 65_536
+
 
 class Variable(NamedTuple):
     value: str
@@ -15,6 +17,22 @@ class NodeOptions(NamedTuple):
     master_port: Optional[int] = None
     role: str = "default"
     virtual_local_rank: bool = False
+    threads: Optional[str] = None  # a count, or "auto"
+    loader_workers: int = 0
+    bind: str = "auto"
+    fabric: str = "auto"
+    roce_priority: Optional[int] = None
+    hook: bool = True
     env: dict[str, Variable] = {}  # from -x
     # Where each option that was given came from: "flag", "environment" or "config".
     sources: dict[str, str] = {}
+
+    def is_valid(self) -> bool:
+        count = self.per_node or ""
+        is_count = count.isascii() and count.isdigit() and len(count) < 9 and 0 < int(count) <= MOST_SLOTS
+        sources = {*self.sources.values(), *(variable.source for variable in self.env.values())}
+        return (is_count or self.per_node in (None, "gpu", "cpu", "auto")) and sources <= {
+            "flag",
+            "environment",
+            "config",
+        }

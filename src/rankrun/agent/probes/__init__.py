@@ -21,15 +21,12 @@ from rankrun.wire.messages import Program
 TIME_LIMIT = 10.0
 
 # Each names a field of Facts, and the module of this package whose `probe(program)` fills it.
-PROBES = ("problems", "addresses", "cpus", "gpus")
+PROBES = ("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "system", "single_copy")
 
 
-def gather(loop: Loop, program: Program, env_names: list[str], done: Callable[[Facts], object]) -> None:
-    exact = set(env_names)
-    prefixes = tuple(name[:-1] for name in env_names if name.endswith("*"))
-    env = {name: value for name, value in program.env.items() if name in exact or name.startswith(prefixes)}
+def gather(loop: Loop, program: Program, done: Callable[[Facts], object]) -> None:
     unknown: dict[str, str] = {}
-    facts: dict[str, Any] = {"hostname": os.uname().nodename, "env": env, "unknown": unknown}
+    facts: dict[str, Any] = {"hostname": os.uname().nodename, "unknown": unknown}
     waiting = set(PROBES)
 
     def answered(name: str, answer: dict[str, Any]) -> None:

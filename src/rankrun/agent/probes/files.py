@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from rankrun.wire.facts import Place
+
 
 def read(path: str) -> str | None:
     try:
@@ -26,3 +28,16 @@ def entries(path: str) -> list[str]:
         return sorted(os.listdir(path), key=lambda name: (name.rstrip("0123456789"), len(name), name))
     except OSError:
         return []
+
+
+def number_list(text: str | None) -> list[int]:
+    """The kernel's 0-3,8"""
+    spans = (part.partition("-") for part in (text or "").split(",") if part)
+    return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]
+
+
+def place(device: str) -> Place:
+    """Of a PCI device's folder, or a link to it."""
+    numa = read_int(f"{device}/numa_node")
+    _, found, path = os.path.realpath(device).partition("/devices/pci")
+    return Place(numa if numa is not None and numa >= 0 else None, path if found else "")

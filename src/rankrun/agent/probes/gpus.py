@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from contextlib import suppress
 from typing import Any
 
-from rankrun.wire.facts import Gpu
+from rankrun.agent.probes import files
+from rankrun.wire.facts import Gpu, Place
 from rankrun.wire.messages import Program
 
 
 def probe(program: Program) -> list[Gpu]:
-    return _nvidia()
+    # Beside NVIDIA's, an AMD device is the one built into the processor.
+    return _nvidia() or amd()
+
+
+def amd(root: str = "") -> list[Gpu]:
+    """In ROCm's order. A container sees them all in sysfs, but has render nodes only for its own."""
+    folder = f"{root}/sys/class/kfd/kfd/topology/nodes"
+    found = []
+    for node in files.entries(folder):
+        rows = (line.split() for line in (files.read(f"{folder}/{node}/properties") or "").splitlines())
+        values = {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}
+        render = f"renderD{values.get('drm_render_minor')}"
+        if values.get("simd_count") and os.access(f"{root}/dev/dri/{render}", os.R_OK | os.W_OK):
+            device = f"{root}/sys/class/drm/{render}/device"
+            name = files.read(f"{device}/product_name") or f"gfx{values.get('gfx_target_version', '')}"
+            found.append(Gpu("amd", name, f"GPU-{values.get('unique_id', 0):016x}", files.place(device)))
+    return found
 
 
 def _nvidia() -> list[Gpu]:
@@ -31,11 +49,11 @@ def _nvidia() -> list[Gpu]:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
         except nvml.NVMLError_NoPermission:  # outside this job's device cgroup, so CUDA will not count it
             continue
-        pci = ""
+        place = Place()
         with suppress(nvml.NVMLError):
-            pci = nvml.nvmlDeviceGetPciInfo(handle).busId[-12:].lower()
+            place = files.place(f"/sys/bus/pci/devices/{nvml.nvmlDeviceGetPciInfo(handle).busId[-12:].lower()}")
         name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
-        found.append(Gpu("nvidia", name, uuid, pci, _mig_instances(nvml, handle)))
+        found.append(Gpu("nvidia", name, uuid, place, _mig_instances(nvml, handle)))
     return found
 
 

@@ -1,0 +1,91 @@
+"""rankrun plan"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from rankrun import errors, text, typed_files
+from rankrun.cli import jobspec, plan_views, values
+from rankrun.cli.options import Option
+from rankrun.control.launch import survey
+from rankrun.diagnose import findings
+from rankrun.errors import UsageError
+from rankrun.plan import planner, saved
+from rankrun.plan.model import Finding, Node, Plan, merged
+from rankrun.plan.model import errors as errors_in
+from rankrun.spec import JobSpec
+
+_USAGE = "rankrun plan [OPTIONS] [PROGRAM [ARGS...]]"
+_DESCRIPTION = (
+    "Show where ranks would go and every setting they would get, with its source and reason.\nNo rank is started."
+)
+_OWN = (
+    Option("--json", None, bool, "print JSON"),
+    Option("--shell", None, bool, "print exports, for use with another launcher"),
+    Option("--save-facts", "FILE", values.nonempty, "also save what the nodes reported"),
+    Option("--facts", "FILE", values.nonempty, "plan from saved facts, and contact no node"),
+)
+
+
+def main(words: list[str]) -> int:
+    choices, program = jobspec.read(words, _OWN, _USAGE, _DESCRIPTION)
+    choices.one_of("json", "shell")
+    nodes = None
+    if "facts" in choices:
+        nodes = saved.parse(typed_files.read(choices.get("facts"), "the facts"), choices.get("facts"))
+        if "hosts" not in choices and "hostfile" not in choices and ("exclude" in choices or "nnodes" in choices):
+            choices.imply("hosts", [node.name for node in nodes])
+    spec, warnings = jobspec.build(choices, program, os.environ)
+    spec = spec._replace(planning=True, log_dir=None)
+
+    if nodes is None:
+        result = survey(spec, warnings)
+        if isinstance(result, int):
+            return result
+        nodes, plan = result
+    else:
+        nodes = saved.for_job(nodes, spec, choices.get("facts"))
+        plan = offline(spec, nodes)
+    if "save-facts" in choices and nodes:
+        _save(choices.get("save-facts"), nodes)
+
+    problems = errors_in(plan.findings)
+    if choices.get("json"):
+        print(json.dumps(plan.document(), indent=2))
+    elif not choices.get("shell") and plan.nodes:
+        plan_views.print_table(plan)
+    elif not problems:
+        print(plan_views.shell(plan, {node.name: node.facts.hostname for node in nodes}), end="")
+    sys.stdout.flush()
+    if not choices.get("json"):
+        _print_findings(plan, problems)
+    return errors.start_status(finding.id for finding in problems) if problems else 0
+
+
+def offline(spec: JobSpec, nodes: list[Node]) -> Plan:
+    counts: list[int] = []
+    found = [finding for node in nodes for finding in planner.check(node)]
+    if not found:
+        counts, found = planner.place(spec, nodes)
+    if found:
+        return Plan(0, [], merged(found), [])
+    placed, counts = [node for node, count in zip(nodes, counts) if count], list(filter(None, counts))
+    return planner.make(spec, "RUN_ID", saved.surveyed(placed, counts), counts)
+
+
+def _save(path: str, nodes: list[Node]) -> None:
+    try:
+        with open(path, "w") as file:
+            file.write(json.dumps(saved.document(nodes), indent=1) + "\n")
+    except OSError as error:
+        raise UsageError(f"cannot write the facts to {path}: {error.strerror}. Choose another place.") from None
+
+
+def _print_findings(plan: Plan, problems: list[Finding]) -> None:
+    lines = [findings.line(finding, len(plan.nodes)) for finding in plan.findings if finding.level != "error"]
+    if problems:
+        lines.append("\n".join(["the job could not start:", *findings.listing(problems)]))
+    for line in lines:
+        print(f"rankrun: {text.printable(line)}", file=sys.stderr)

@@ -1,0 +1,147 @@
+"""A plan for people, and for shells."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankrun import redact, text
+from rankrun.plan.model import NodePlan, Plan, Setting
+from rankrun.plan.names import IDENTITY, NETWORK
+
+# These count up, so a line for each rank or node would bury the rest.
+_COUNTERS = {"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "RANKRUN_NODE", "TF_CONFIG"}
+_MOST_PLACEMENTS = 16
+
+
+class _Row(NamedTuple):
+    name: str
+    where: str
+    value: str
+    source: str
+    reason: str
+    odd: bool  # more nodes have another value
+
+
+def print_table(plan: Plan) -> None:
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
+    print(text.printable("\n".join(["; ".join(plan.summary), "", *_placement(plan), ""])))
+    console = Console(highlight=False) if sys.stdout.isatty() else Console(width=100_000)
+    rows = list(_folded(plan))
+    with console.capture() as captured:
+        if sum(max(len(str(row[column])) for row in rows) + 2 for column in range(5)) <= console.width:
+            table = Table("SETTING", "WHERE", "VALUE", "SOURCE", "REASON", box=None, pad_edge=False)
+            for above, row in zip([None, *rows], rows):
+                cells = (
+                    "" if above and above.name == row.name else row.name,
+                    row.where,
+                    row.value,
+                    row.source,
+                    row.reason,
+                )
+                table.add_row(*map(Text, cells), style="yellow" if row.odd else None)
+            console.print(table)
+        else:  # too narrow for columns: each reason stands once, below the settings that share it
+            for (source, reason), group in itertools.groupby(rows, lambda row: (row.source, row.reason)):
+                for row in group:
+                    where = "" if row.where == "all" else f"  ({row.where})"
+                    console.print(Text(f"{row.name}={row.value}{where}", "yellow" if row.odd else ""), overflow="fold")
+                console.print(Padding(Text(f"{source}: {reason}", "dim"), (0, 0, 0, 4), expand=False))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _folded(plan: Plan) -> Iterator[_Row]:
+    for name, variants in _variants(plan).items():
+        # The commonest first, so that the odd node stands out below it.
+        ordered = sorted(variants.items(), key=lambda variant: -len(variant[1]))
+        for (setting, local_ranks), nodes in ordered:
+            where = [text.nodes(nodes)] * (len(nodes) < len(plan.nodes)) + [f"local {local_ranks}"] * bool(local_ranks)
+            cells = name, " ".join(where) or "all", redact.value(name, setting.value), setting.source, setting.reason
+            yield _Row._make([*map(text.printable, cells), len(nodes) < len(ordered[0][1])])
+
+
+def _placement(plan: Plan) -> Iterator[str]:
+    """In a large job, neighbours with as many ranks share a line."""
+    groups: list[list[NodePlan]] = []
+    for node in plan.nodes:
+        if len(plan.nodes) > _MOST_PLACEMENTS and groups and len(groups[-1][0].ranks) == len(node.ranks):
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    names = [text.nodes(node.name for node in group) for group in groups]
+    for name, group in zip(names, groups):
+        ranks = text.ranks(range(group[0].ranks[0].rank, group[-1].ranks[-1].rank + 1))
+        yield f"{name:{max(map(len, names))}}  {ranks}" + f", {len(group[0].ranks)} each" * (len(group) > 1)
+
+
+def _variants(plan: Plan) -> dict[str, dict[tuple[Setting, str], list[str]]]:
+    """By name, each distinct setting (with the local ranks it is for, if not all) and the nodes that have it."""
+    found: dict[str, dict[tuple[Setting, str], list[str]]] = {}
+    for node in plan.nodes:
+        for name, setting, local_ranks in _rows(node):
+            found.setdefault(name, {}).setdefault((setting, local_ranks), []).append(node.name)
+    return dict(sorted(found.items(), key=lambda item: item[0] in IDENTITY))
+
+
+def _rows(node: NodePlan) -> Iterator[tuple[str, Setting, str]]:
+    for name, setting in node.settings.items():
+        yield name, setting._replace(value="(each node's own)") if name in _COUNTERS & set(IDENTITY) else setting, ""
+    by_rank: dict[tuple[str, Setting], list[int]] = {}
+    for rank in node.ranks:
+        for name, setting in [*rank.settings.items(), *([("CPU binding", rank.cpus)] if rank.cpus else [])]:
+            counts_up = name in _COUNTERS and setting.source == "derived"
+            shown = setting._replace(value="(each rank's own)") if counts_up else setting
+            by_rank.setdefault((name, shown), []).append(rank.local_rank)
+    for (name, setting), local_ranks in by_rank.items():
+        yield name, setting, "" if len(local_ranks) == len(node.ranks) else text.ranks(local_ranks)
+    for name, setting in node.unset.items():
+        yield name, setting._replace(value="(removed)"), ""
+    for name, setting in node.limits.items():
+        yield f"ulimit {name}", setting, ""
+
+
+def shell(plan: Plan, hostnames: dict[str, str]) -> str:
+    """POSIX sh, to be sourced on each node. Who a rank is, is left to the other launcher."""
+    exports = {node.name: list(_exports(node, alone=len(plan.nodes) == 1)) for node in plan.nodes}
+    common = set.intersection(*map(set, exports.values()))
+    lines = [
+        f"# {_comment('; '.join(plan.summary))}",
+        *(line for line in exports[plan.nodes[0].name] if line in common),
+    ]
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, own in exports.items():
+        groups.setdefault(tuple(line for line in own if line not in common), []).append(shlex.quote(hostnames[name]))
+    if len(groups) > 1:
+        lines.append('case "$(uname -n)" in')
+        for different, names in groups.items():
+            lines += [f"{'|'.join(names)})", *(f"    {line}" for line in different), "    ;;"]
+        lines.append("esac")
+    return "\n".join(lines) + "\n"
+
+
+def _exports(node: NodePlan, alone: bool) -> Iterator[str]:
+    if alone:  # the other launcher may well run this on several nodes, where loopback would break the job
+        yield "# Addresses and interfaces are left out. To get them, plan for all the hosts."
+    for name, (value, source, reason) in node.settings.items():
+        if name in IDENTITY or source == "site" or (alone and source == "derived" and name in NETWORK):
+            continue
+        if redact.value(name, value) != value or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield f"# {_comment(name)} is left out: it is secret, or no name that a shell can export"
+        else:
+            quoted = "'" + value.replace("'", "'\\''") + "'"  # always: zsh expands a bare =eth0
+            yield f"export {name}={quoted}  # {_comment(reason)}"
+    by_rank = sorted({name for rank in node.ranks for name in rank.settings if name not in IDENTITY})
+    if by_rank := by_rank + ["the CPU binding"] * bool(node.ranks[0].cpus):
+        yield f"# Left out, as they differ between ranks: {', '.join(by_rank)}"
+
+
+def _comment(words: str) -> str:
+    return " ".join(text.printable(words).split())

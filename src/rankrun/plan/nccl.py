@@ -1,0 +1,62 @@
+"""How NCCL reads its variables, by version."""
+
+from __future__ import annotations
+
+import re
+
+from rankrun.plan.sheet import Sheet
+from rankrun.wire.facts import Facts, RdmaPort
+
+Version = tuple[int, ...]
+
+CHOOSES_GID = (2, 21, 5)
+# Until this one, the automatic choice aborts at an empty slot before the one it wants.
+SKIPS_EMPTY_SLOTS = (2, 26, 2)
+
+# The version that stopped reading each, and what took its place.
+_RETIRED = {
+    "NCCL_IB_CUDA_SUPPORT": ((2, 4), "NCCL_NET_GDR_LEVEL"),
+    "NCCL_IB_GDR_LEVEL": ((2, 4), "NCCL_NET_GDR_LEVEL"),
+    "NCCL_CHECKS_DISABLE": ((2, 3, 5), None),
+    "NCCL_SINGLE_RING_THRESHOLD": ((2, 3), None),
+    "NCCL_LL_THRESHOLD": ((2, 5), "NCCL_PROTO"),
+    "NCCL_TREE_THRESHOLD": ((2, 5), "NCCL_ALGO"),
+}
+
+
+def version(facts: Facts) -> Version | None:
+    numbers = re.findall(r"[0-9]{1,6}", (facts.software and facts.software.nccl) or "")
+    return tuple(map(int, numbers[:3])) or None
+
+
+def number(value: str) -> int | None:
+    """As C reads it with base 0: 0xA0 is 160, and 010 is 8."""
+    match = re.fullmatch(r"\s*(-?)(?:0[xX]([0-9a-fA-F]{1,8})|0([0-7]{0,9})|([1-9][0-9]{0,9}))\s*", value)
+    if not match:
+        return None
+    digits, base = (match[2], 16) if match[2] else (match[4], 10) if match[4] else (match[3] or "0", 8)
+    return int(match[1] + digits, base)
+
+
+def hca_entries(value: str) -> list[str]:
+    return [entry for entry in value.removeprefix("^").removeprefix("=").split(",") if entry]
+
+
+def hca_matches(value: str, entry: str, port: RdmaPort) -> bool:
+    name, _, rest = entry.partition(":")
+    exact = value.removeprefix("^").startswith("=")
+    named = port.device == name if exact else port.device.startswith(name)
+    return named and rest.partition(":")[0] in ("", str(port.number))
+
+
+def hca_selects(value: str, port: RdmaPort) -> bool:
+    entries = hca_entries(value)
+    return not entries or value.startswith("^") != any(hca_matches(value, entry, port) for entry in entries)
+
+
+def check_names(sheet: Sheet) -> None:
+    installed = version(sheet.facts)
+    for name, (since, successor) in _RETIRED.items():
+        if sheet.given(name) and (installed is None or installed >= since):
+            message = f"{name} has no effect: NCCL has not read it since {'.'.join(map(str, since))}"
+            sheet.warn("nccl.retired-variable", message, f"Remove it{f'; see {successor}' if successor else ''}.")

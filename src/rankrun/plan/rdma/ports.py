@@ -1,0 +1,152 @@
+"""Which of a node's RDMA ports a job uses, or what stands in the way."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rankrun import text
+from rankrun.plan import nccl, remedies
+from rankrun.plan.sheet import Sheet
+from rankrun.wire.facts import Gid, Problem, RdmaPort, Software, System
+
+# NCCL asks for no limit. The defaults that cause trouble are 64 KiB to 64 MiB.
+LOW_MEMLOCK = 256 << 20
+
+_KINDS = ("efa", "roce", "infiniband")  # the last wins a tie
+_PROVIDERS = {"mlx5_core": "mlx5", "mlx4_core": "mlx4", "efa": "efa", "bnxt_en": "bnxt_re"}
+
+
+class Choice(NamedTuple):
+    ports: list[RdmaPort] = []
+    reason: str = ""
+    obstacles: list[Problem] = []
+    fails_late: bool = False  # NCCL would accept the device, and die when it used it
+
+    @property
+    def kind(self) -> str | None:
+        return self.ports[0].kind if self.ports else None
+
+
+def routable(port: RdmaPort) -> list[Gid]:
+    return [gid for gid in port.gids or () if gid.version == 2 and not gid.address.startswith("fe80:")]
+
+
+def choose(sheet: Sheet) -> Choice:
+    present = [port for port in sheet.facts.rdma or () if port.kind in _KINDS]
+    runtime = (sheet.facts.system or System()).container
+    if not present:
+        return Choice()
+    asked = sheet.node.value("NCCL_IB_HCA")
+    if asked:
+        _check_list(sheet, asked, present)
+    active = [port for port in present if port.active]
+    if not active:
+        names = ", ".join(port.name for port in present)
+        return Choice(obstacles=[Problem("rdma.down", f"no RDMA port is up ({names})", "Check the links with ibstat.")])
+    wanted = [port for port in active if nccl.hca_selects(asked, port) or port.kind == "efa"]
+    if not wanted:
+        message = f"NCCL_IB_HCA={asked} selects none of the active ports ({', '.join(port.name for port in active)})"
+        return Choice(obstacles=[Problem("rdma.hca-matches-nothing", message, "Unset it, and rankrun chooses.")])
+
+    # A pod sees all the host's ports, but can open only its own and has addresses only on those.
+    opened = [port for port in wanted if port.accessible]
+    addressed = [
+        port for port in opened or wanted if port.gids is None or routable(port) or _has_asked_gid(sheet, port)
+    ]
+    candidates = addressed or opened or wanted
+    chosen = candidates if asked else _fastest(candidates)
+    obstacles = _missing_software(sheet, chosen, runtime)
+    if not opened:
+        nodes = list(dict.fromkeys(port.uverbs for port in chosen if port.uverbs))
+        message = f"{chosen[0].device} is visible but its device node in /dev/infiniband cannot be opened"
+        obstacles.insert(0, Problem("rdma.no-device-node", message, remedies.device_nodes(runtime, nodes)))
+    found_by_nccl = not obstacles
+    if not addressed:
+        obstacles.append(
+            Problem("rdma.no-gid", f"{chosen[0].name} has no routable RoCE v2 GID", remedies.addresses(runtime))
+        )
+    if (limit := _memlock(sheet)) is not None:
+        message = f"RDMA needs locked memory, and the limit is {text.size(limit)}"
+        obstacles.append(Problem("rdma.memlock", message, remedies.memlock(runtime)))
+    if obstacles:
+        return Choice(obstacles=obstacles, fails_late=found_by_nccl)
+
+    if asked:
+        return Choice(chosen, "follows NCCL_IB_HCA")
+    left_out = ", ".join(f"{port.name} ({_why_not(port, chosen[0])})" for port in present if port not in chosen)
+    return Choice(chosen, f"the active {chosen[0].rate:g} Gb/s ports" + f"; not {left_out}" * bool(left_out))
+
+
+def name_them(sheet: Sheet, ports: list[RdmaPort], reason: str) -> None:
+    names = ",".join(port.name for port in ports)
+    # Without the second =, NCCL takes names as prefixes, and mlx5_1 also selects mlx5_10.
+    sheet.derive("NCCL_IB_HCA", f"={names}", reason)
+    sheet.derive("UCX_NET_DEVICES", names, reason)
+    sheet.derive("NVSHMEM_HCA_LIST", names, reason)
+    if not sheet.given("OMPI_MCA_btl_openib_if_exclude"):
+        sheet.derive("OMPI_MCA_btl_openib_if_include", names, reason)
+
+
+def _has_asked_gid(sheet: Sheet, port: RdmaPort) -> bool:
+    """A link-local GID does work within one switch, for someone who asks for it."""
+    return any(gid.slot == nccl.number(sheet.node.value("NCCL_IB_GID_INDEX")) for gid in port.gids or ())
+
+
+def _fastest(ports: list[RdmaPort]) -> list[RdmaPort]:
+    """The like ports with the most bandwidth between them. The rest are for storage or management."""
+    groups: dict[tuple[float, int], list[RdmaPort]] = {}
+    for port in ports:
+        groups.setdefault((port.rate, _KINDS.index(port.kind)), []).append(port)
+    return groups[max(groups, key=lambda key: (key[0] * len(groups[key]), key))]
+
+
+def _why_not(port: RdmaPort, chosen: RdmaPort) -> str:
+    if not port.active:
+        return "down"
+    if not port.accessible:
+        return "no device node"
+    if port.gids is not None and not routable(port):
+        return "no address"
+    return f"{port.rate:g} Gb/s" + f" {port.kind}" * (port.kind != chosen.kind)
+
+
+def _missing_software(sheet: Sheet, chosen: list[RdmaPort], runtime: str | None) -> list[Problem]:
+    software: Software | None = sheet.facts.software
+    if software is None:
+        return []
+    found = []
+    provider = _PROVIDERS.get(chosen[0].driver)
+    if not software.verbs or (provider and provider not in software.providers):
+        missing = f"libibverbs' {provider} driver" if software.verbs else "libibverbs"
+        fix = remedies.packages(runtime, "libibverbs1 and ibverbs-providers (Debian), or libibverbs (Red Hat),")
+        found.append(Problem("rdma.no-verbs", f"there is RDMA hardware but {missing} is not installed", fix))
+    if chosen[0].kind == "efa" and not software.net_plugins and not sheet.given("NCCL_NET_PLUGIN"):
+        fix = remedies.packages(runtime, "aws-ofi-nccl and libfabric, with their lib folders on LD_LIBRARY_PATH,")
+        found.append(Problem("rdma.no-efa-plugin", "there are EFA devices but NCCL has no plugin for them", fix))
+    return found
+
+
+def _memlock(sheet: Sheet) -> int | None:
+    """The limit, if it is too low. Ranks get the hard one."""
+    system = sheet.facts.system or System()
+    hard = (system.limits.get("memlock") or [-1])[-1]
+    return hard if 0 <= hard < LOW_MEMLOCK and not system.can_lock_memory else None
+
+
+def _check_list(sheet: Sheet, value: str, present: list[RdmaPort]) -> None:
+    if value.startswith("^"):
+        return
+    fix = "Unset NCCL_IB_HCA, and rankrun chooses on each node."
+    for entry in nccl.hca_entries(value):
+        matched = [port for port in present if nccl.hca_matches(value, entry, port)]
+        name = entry.partition(":")[0]
+        others = [port.device for port in matched if port.device != name]
+        if not matched:
+            sheet.warn("rdma.hca-absent", f"NCCL_IB_HCA names {entry}, which this node does not have", fix)
+        elif not any(port.active for port in matched):
+            sheet.warn("rdma.hca-down", f"NCCL_IB_HCA names {entry}, which is down", fix)
+        elif len(others) < len(matched) and (
+            extra := [o for o in others if o not in value.replace(":", ",").split(",")]
+        ):
+            message = f"in NCCL_IB_HCA, {name} is a prefix and also selects {', '.join(extra)}"
+            sheet.warn("rdma.hca-prefix", message, f"For exact names, write NCCL_IB_HCA=={value}")
