@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -64,3 +65,25 @@ def oldest_python():
         if subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
             return Path(path).resolve()
     return need("Python 3.9 is not installed")
+
+
+@pytest.fixture
+def cgroup(bench):
+    """Makes a real v1 cgroup inside one with these limits, and returns a prefix that runs a command there."""
+    made = []
+
+    def make(controller, **limits):
+        own = re.search(rf"\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*)", Path("/proc/self/cgroup").read_text())
+        parent = Path(f"/sys/fs/cgroup/{controller}{own[1] if own else '/none'}")
+        need(not os.access(parent, os.W_OK) and f"this needs root and the v1 {controller} cgroup")
+        outer = parent / bench.folder.name
+        (outer / "inner").mkdir(parents=True)
+        made.extend((outer / "inner", outer))
+        for name, value in limits.items():
+            (outer / f"{controller}.{name}").write_text(str(value))
+        return ["sh", "-c", f'echo $$ > {outer}/inner/cgroup.procs; exec "$@"', "sh"]
+
+    yield make
+    for group in made:
+        wait_until(lambda group=group: not (group / "cgroup.procs").read_text())
+        group.rmdir()
