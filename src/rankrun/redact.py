@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 HIDDEN = "<hidden>"
 
@@ -12,6 +13,7 @@ _SECRET_NAME = re.compile(
     r"|(?<![A-Z])(?:AUTH|PASS|PAT|DSN)(?![A-Z])|[_-]PWD(?![A-Z])",
     re.IGNORECASE,
 )
+_OUR_WORDS = ("event", "node", "nodes", "id", "level", "log", "logs")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
@@ -31,6 +33,14 @@ class Scrubber:
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
         return _URL_PASSWORD.sub(HIDDEN, text)
+
+    def document(self, data: Any) -> Any:
+        """Every string in a JSON value, since tracebacks and source lines quote all sorts."""
+        if isinstance(data, dict):
+            return {key: each if key in _OUR_WORDS else self.document(each) for key, each in data.items()}
+        if isinstance(data, list):
+            return [self.document(each) for each in data]
+        return self.text(data) if isinstance(data, str) else data
 
     def command(self, argv: list[str]) -> list[str]:
         """Also hides the value in `--api-key X`, `--api-key=X` and `API_KEY=X`."""

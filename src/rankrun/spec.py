@@ -72,6 +72,9 @@ class JobSpec(NamedTuple):
     grace: float = 30.0
     start_timeout: float = 60.0
     node_timeout: float = 30.0
+    hang_warning: float = 120.0  # 0: never
+    hang_timeout: float = 0.0
+    mpi: list[str] | None = None  # more arguments for mpirun, or None to do without it
     planning: bool = False  # start no rank
     config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
@@ -87,6 +90,8 @@ class JobSpec(NamedTuple):
             "-np": str(self.np or "unset"),
             "--grace": f"{self.grace:g}",
             "--node-timeout": f"{self.node_timeout:g}",
+            "--hang-warning": f"{self.hang_warning:g}",
+            "--hang-timeout": f"{self.hang_timeout:g}",
             "--stdin": "none" if self.stdin_rank is None else str(self.stdin_rank),
             "--signals-to-handle": ",".join(signal.Signals(number).name for number in self.stop_signals),
         }

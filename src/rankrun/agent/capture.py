@@ -14,7 +14,7 @@ from rankrun.wire.messages import DRAFT, LINES, SNAPSHOT, Output
 
 SNAPSHOT_INTERVAL = 5.0
 _SETTLE_INTERVAL = 0.1
-_TAIL_BYTES = 8192
+_TAIL_BYTES = 1 << 16
 _READ_SIZE = 1 << 18
 _F_SETPIPE_SZ = 1031  # named in fcntl only from Python 3.10
 
@@ -54,7 +54,9 @@ class Capture:
         draft_interval: float | None,
         verbatim: bool,
     ) -> None:
-        self.tail = b""
+        self.tail = bytearray()
+        self.last_line_at = 0.0
+        self.bytes = 0
         # Called before each read, so that stdout written earlier can be sent first.
         self.before_read: Callable[[], object] = lambda: None
         self._loop, self._link = loop, link
@@ -81,6 +83,7 @@ class Capture:
         if not data:
             self._end()
             return 0
+        self.bytes += len(data)
         self._send_lines(self._splitter.feed(data))
         if self._settling is None and (self._splitter.unfinished or self._draft):
             self._settling = self._loop.after(_SETTLE_INTERVAL, self._settle)
@@ -139,7 +142,9 @@ class Capture:
         if overwritten := self._splitter.take_overwritten():
             self._send(SNAPSHOT, overwritten)
         if lines:
-            self.tail = (self.tail + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            self.tail += lines[-_TAIL_BYTES:]
+            del self.tail[:-_TAIL_BYTES]
+            self.last_line_at = time.monotonic()
             self._draft = b""  # finished lines clear the draft at the other end
             self._send(LINES, lines)
 

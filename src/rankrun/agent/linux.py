@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 try:
     import ctypes
 
@@ -20,3 +22,9 @@ def prctl(option: int, value: int) -> bool:
         return False
     zero = ctypes.c_ulong(0)
     return bool(_libc.prctl(option, ctypes.c_ulong(value), zero, zero, zero) == 0)
+
+
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    call = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}.get(os.uname().machine)  # tgkill
+    if _libc and call:
+        _libc.syscall(*map(ctypes.c_long, (call, pid, thread, number)))

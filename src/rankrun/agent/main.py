@@ -28,7 +28,7 @@ def main() -> None:
     os.chdir("/")
 
     # Signals for the job come through the controller, so that each rank gets them once.
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -58,12 +58,7 @@ def main() -> None:
 
 
 def _keep(link_in: int, worker_alive: int) -> None:
-    # SIGTERM only wakes us. A handler that raised could cut the clean-up short.
-    woken, wake = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGTERM, lambda *_: None)
     watch = select.poll()
-    watch.register(woken, select.POLLIN)
     watch.register(worker_alive, select.POLLIN)
     watch.register(link_in, select.POLLRDHUP)
     watch.poll()

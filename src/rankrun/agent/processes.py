@@ -100,12 +100,12 @@ class Tree:
         return found
 
 
-def reap() -> list[tuple[int, int]]:
-    """The pid and exit code of each child that has ended."""
+def reap() -> list[tuple[int, int, int]]:
+    """The pid, exit code and peak memory of each child that has ended."""
     ended = []
     with suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+        while (child := os.wait4(-1, os.WNOHANG))[0]:
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1]), child[2].ru_maxrss * 1024))
     return ended
 
 

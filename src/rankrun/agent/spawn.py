@@ -19,7 +19,7 @@ class Launch(NamedTuple):
     cpus: list[int] | None
 
 
-def spawn(launch: Launch, streams: tuple[int, int, int]) -> int:
+def spawn(launch: Launch, streams: tuple[int, ...]) -> int:
     """Returns the pid. If the program cannot be run, the child says why on its stderr and exits as a shell would."""
     parent = os.getpid()
     # Until the child has dropped our handlers, a signal would run them there and be lost.
@@ -33,7 +33,7 @@ def spawn(launch: Launch, streams: tuple[int, int, int]) -> int:
     return pid
 
 
-def _become(parent: int, launch: Launch, streams: tuple[int, int, int]) -> NoReturn:
+def _become(parent: int, launch: Launch, streams: tuple[int, ...]) -> NoReturn:
     status = 126
     try:
         os.setsid()
@@ -43,6 +43,7 @@ def _become(parent: int, launch: Launch, streams: tuple[int, int, int]) -> NoRet
             os._exit(status)
         for target, fd in enumerate(streams):
             os.dup2(fd, target)
+            os.set_inheritable(target, True)  # dup2 onto itself changes nothing
         signal.set_wakeup_fd(-1)
         for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)

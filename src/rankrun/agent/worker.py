@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from contextlib import suppress
 
 from rankrun.agent import probes
 from rankrun.agent.ports import PortClaims
-from rankrun.agent.ranks import Supervisor
 from rankrun.agent.routes import Beacon, RouteTest
+from rankrun.agent.supervisor import Supervisor
 from rankrun.reactor.link import Link, pulse
 from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
@@ -29,7 +30,8 @@ class Worker:
         self._paused = self._finishing = False
         self._keeper_alive = keeper_alive
         self._loop.on_readable(keeper_alive, self._keeper_died)
-        self._loop.on_signal(signal.SIGTERM, lambda _: self._give_up("its agent received SIGTERM"))
+        # A scheduler sends it to every process of the job, and the ranks must still get their grace.
+        self._loop.on_signal(signal.SIGTERM, lambda number: self._link.send(m.Signalled(number)))
 
     def run(self) -> None:
         link = self._link
@@ -56,7 +58,11 @@ class Worker:
             self._link.send(m.Ping())
 
     def _receive(self, packet: Packet) -> None:
-        if isinstance(packet, m.Prepare):
+        if isinstance(packet, m.Ping) and packet.sent:
+            self._link.send(m.Pong(packet.sent, time.monotonic()))
+        elif isinstance(packet, m.Inspect) and self._supervisor.observer:
+            self._supervisor.observer.inspect(packet.request)
+        elif isinstance(packet, m.Prepare):
             self._prepare(packet)
         elif isinstance(packet, m.Explore):
             self._explore(packet)
@@ -65,6 +71,8 @@ class Worker:
                 self._beacon.close()
                 self._beacon = None
             self._supervisor.start(self._program, packet)
+        elif isinstance(packet, m.RunMpi) and self._supervisor.mpi:
+            self._supervisor.mpi.run(packet)
         elif isinstance(packet, m.Input) and self._supervisor.stdin:
             self._supervisor.stdin.write(packet.data.encode("latin-1"))
         elif isinstance(packet, m.Notify):

@@ -25,6 +25,8 @@ _PLAIN = {
     "log-limit": "log_limit",
     "rdzv-id": "job_id",
     "grace": "grace",
+    "hang-warning": "hang_warning",
+    "hang-timeout": "hang_timeout",
     "start-timeout": "start_timeout",
     "node-timeout": "node_timeout",
     "signals-to-handle": "stop_signals",
@@ -72,6 +74,10 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         choices.one_of(first, second)
     listed = _hosts(choices, warnings)
     meeting = torchrun.rendezvous(choices, env, bool(listed))
+    if choices.get("mpi") and meeting:
+        raise UsageError("--mpi needs one launcher that reaches the nodes itself. Use -H or --hostfile, not --nnodes.")
+    if "mpi-args" in choices and not choices.get("mpi") and choices.given["mpi-args"].source == "flag":
+        raise UsageError("--mpi-args has no use without --mpi. Add --mpi.")
     if "local-addr" in choices:
         choices.given["network"] = choices.given["local-addr"]._replace(value=torchrun.local_addresses(choices))
     if "numa-binding" in choices:
@@ -88,6 +94,7 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ssh=_ssh(choices),
         display=_display(choices, env, node.role),
         log_dir=None if log_dir == os.devnull else log_dir,
+        mpi=choices.get("mpi-args", []) if choices.get("mpi") else None,
         config_files=choices.config_files,
         **{field: choices.get(name) for name, field in _PLAIN.items() if name in choices},
     )

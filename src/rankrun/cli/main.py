@@ -10,9 +10,9 @@ import sys
 from rankrun import __version__
 from rankrun.errors import USAGE, UsageError
 
-COMMANDS = ("run", "plan", "runs", "logs")
+COMMANDS = ("run", "plan", "runs", "logs", "report", "top", "stacks", "stop")
 # Kept free, so that a command line which works today means the same when these arrive.
-RESERVED = ("doctor", "check", "setup", "submit", "report", "top", "stacks", "stop")
+RESERVED = ("doctor", "check", "setup", "submit")
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any, Callable, NamedTuple
 
 from rankrun.cli import values as v
@@ -50,6 +51,8 @@ GROUPS = {
     "the program": [
         _switch("-m --module", "PROGRAM is a Python module", torchrun=True),
         Option("-x --env", "NAME[=VALUE]", str, "set a variable for the ranks, or pass on this shell's", repeats=True),
+        _switch("--mpi", "wire the ranks up with mpirun, for programs that use MPI"),
+        Option("--mpi-args", "ARGS", shlex.split, "more arguments for that mpirun"),
         Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
     ],
     "settings": [
@@ -77,6 +80,8 @@ GROUPS = {
     "time limits": [
         Option("--start-timeout", "SECONDS", v.seconds(0.1), "for all nodes to answer (default: 60, or 900 to join)"),
         Option("--node-timeout", "SECONDS", v.seconds(1), "of silence, after which a node is lost (default: 30)"),
+        Option("--hang-warning", "SECONDS", v.seconds(0), "report a job stalled this long (default: 120; 0: never)"),
+        Option("--hang-timeout", "SECONDS", v.seconds(0), "end a job stalled this long (default: never)"),
         Option("--grace --shutdown-timeout", "SECONDS", v.seconds(0), "from SIGTERM to SIGKILL (default: 30)"),
     ],
     "as in torchrun": [

@@ -18,7 +18,7 @@ _COUNTERS = {"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "RANKRUN_NODE", "T
 _MOST_PLACEMENTS = 16
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     name: str
     where: str
     value: str
@@ -33,9 +33,10 @@ def print_table(plan: Plan) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    print(text.printable("\n".join(["; ".join(plan.summary), "", *_placement(plan), ""])))
+    mpirun = ["", shlex.join(plan.mpirun)] if plan.mpirun else []
+    print(text.printable("\n".join(["; ".join(plan.summary), "", *_placement(plan), *mpirun, ""])))
     console = Console(highlight=False) if sys.stdout.isatty() else Console(width=100_000)
-    rows = list(_folded(plan))
+    rows = list(folded(plan))
     with console.capture() as captured:
         if sum(max(len(str(row[column])) for row in rows) + 2 for column in range(5)) <= console.width:
             table = Table("SETTING", "WHERE", "VALUE", "SOURCE", "REASON", box=None, pad_edge=False)
@@ -58,14 +59,14 @@ def print_table(plan: Plan) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _folded(plan: Plan) -> Iterator[_Row]:
+def folded(plan: Plan) -> Iterator[Row]:
     for name, variants in _variants(plan).items():
         # The commonest first, so that the odd node stands out below it.
         ordered = sorted(variants.items(), key=lambda variant: -len(variant[1]))
         for (setting, local_ranks), nodes in ordered:
             where = [text.nodes(nodes)] * (len(nodes) < len(plan.nodes)) + [f"local {local_ranks}"] * bool(local_ranks)
             cells = name, " ".join(where) or "all", redact.value(name, setting.value), setting.source, setting.reason
-            yield _Row._make([*map(text.printable, cells), len(nodes) < len(ordered[0][1])])
+            yield Row._make([*map(text.printable, cells), len(nodes) < len(ordered[0][1])])
 
 
 def _placement(plan: Plan) -> Iterator[str]:

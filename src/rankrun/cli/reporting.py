@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from typing import Any, Callable, NoReturn, TypeVar
 
 from rankrun.cli import arguments, config
@@ -52,3 +53,8 @@ def log_dir(options: argparse.Namespace) -> str:
 
 def print_json(**document: Any) -> None:
     print(json.dumps({"format": FORMAT, **document}, indent=2))
+
+
+def not_running(run_id: str) -> int:
+    print(f"rankrun: {run_id} is not running. See rankrun report, or rankrun runs for the others.", file=sys.stderr)
+    return 1

@@ -20,6 +20,8 @@ other commands, each with its own --help:
   rankrun plan [OPTIONS]               show every setting and its reason
   rankrun runs                         list past and running jobs
   rankrun logs [RUN]                   show a job's output
+  rankrun report [RUN]                 give its verdict again, or as a web page
+  rankrun top | stacks | stop [RUN]    watch, inspect or stop a running job
   rankrun --version"""
 
 

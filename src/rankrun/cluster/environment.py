@@ -42,4 +42,4 @@ def program(spec: JobSpec, remote: bool) -> Program:
             if name not in _LOCAL_NAMES and name not in DEVICE_MASKS and not name.startswith(_LOCAL_PREFIXES)
         }
     given = {name: variable.value for name, variable in spec.node.env.items()}
-    return Program(spec.argv, spec.cwd, {**env, "PWD": spec.cwd, **given})
+    return Program(spec.argv, spec.cwd, {**env, "PWD": spec.cwd, **given}, spec.mpi is not None)

@@ -77,7 +77,7 @@ class AgentProcess:
             self._loop.after(0.01, lambda: self.when_ended(callback, patience - 0.01))
 
     def terminate(self) -> None:
-        """Never SIGKILL first: a local agent must get to end its ranks. The group includes any ProxyCommand."""
+        """A local agent ends its ranks when the link closes. SIGTERM is for ssh, and the group for its ProxyCommand."""
         self.link.close()
         self._signal(signal.SIGTERM)
         self._signal(signal.SIGCONT)
@@ -132,7 +132,7 @@ def end_all(loop: Loop, processes: list[AgentProcess]) -> None:
         return not left
 
     ticker = loop.every(0.002, lambda: None)
-    loop.run_until(all_ended, 1.0)
+    loop.run_until(all_ended, 3.0)  # a keeper gives its worker 2.2 s
     ticker.cancel()
     for process in left:
         process.kill()

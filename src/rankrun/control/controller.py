@@ -9,10 +9,14 @@ import time
 from typing import Callable
 
 from rankrun import text
+from rankrun.control import scheduler
+from rankrun.control.desk import Desk
 from rankrun.control.fleet import Fleet, Peer
+from rankrun.control.mpi import MpiRelay
 from rankrun.control.muster import Muster
 from rankrun.control.session import Session, hostname
 from rankrun.control.stdin import StdinFeed
+from rankrun.control.watch import Watch, sample_interval
 from rankrun.diagnose import findings, verdict
 from rankrun.errors import COULD_NOT_START
 from rankrun.plan.model import Node, NodePlan, Plan, exported, merged
@@ -20,10 +24,13 @@ from rankrun.record import layout
 from rankrun.record.recorder import new_run_id
 from rankrun.wire import messages as m
 from rankrun.wire.codec import dump
+from rankrun.wire.evidence import Stack
 from rankrun.wire.framing import Packet
 
-# A rank that only lost its peer can exit before the peer does. Wait this long for the real cause before stopping all.
-_ECHO_PATIENCE = 1.0
+# After the first failure, the other ranks get this long to show errors of their own, which our SIGTERM would bury.
+_SETTLE = 0.5
+# If all that has been seen are echoes, the culprit may be slow to die, and gets this much more.
+_ECHO_PATIENCE = 0.7
 # What an agent may need on top of the grace period: to kill, and to give up on what will not die.
 _KILL_TIME = 3.0
 # The same signal at several launchers within this time is one signal, sent to all of them by a scheduler.
@@ -40,16 +47,21 @@ class Controller:
         self._running: set[int] = set()
         self._awaited: set[str] = set()  # the nodes that owe an answer to Stop or Finish
         self._awaiting: type[m.Stopped | m.Finished] | None = None
-        self._trouble = self._cause_seen = self._killing = False
+        self._failed: set[int] = set()
+        self._trouble = self._ordered = self._killing = False
         self._stop_signal = int(signal.SIGTERM)
         self._signals: dict[int, tuple[float, set[str]]] = {}
         self._stdin: StdinFeed | None = None
+        self._watch: Watch | None = None
+        self._mpi: MpiRelay | None = None
+        self._desk = Desk(session, self._stop_requested)
 
     def run(self) -> int:
         session = self._session
         session.on_signals(lambda number: self._signalled(hostname(), number))
         self._loop.on_signal(signal.SIGTSTP, self._suspend)
         session.recorder.open(self._run_id)
+        self._desk.open()
         self._event("launch")
         try:
             plan = self._muster.plan()
@@ -95,7 +107,12 @@ class Controller:
         self._fleet.broadcast(m.Notice(summary), joined_only=True)
         for finding in plan.findings:
             self._announce(findings.line(finding, len(plan.nodes)))
-        self._event("start", world_size=plan.world_size)
+        placement = {node.name: [node.ranks[0].rank, len(node.ranks)] for node in plan.nodes}
+        logs = directory and os.path.abspath(layout.attempt(directory, 0))
+        self._event("start", world_size=plan.world_size, nodes=placement, logs=logs)
+        nodes = {rank.rank: node.name for node in plan.nodes for rank in node.ranks}
+        self._watch = self._desk.watch = Watch(session, self._fleet, nodes, self._announce, self._event)
+        self._fleet.ping()  # while the nodes are idle, for a good reading of their clocks
 
         for node, stored in zip(plan.nodes, document["nodes"]):
             peer = self._fleet.peers[node.name]
@@ -104,15 +121,20 @@ class Controller:
             for rank in node.ranks:
                 session.add_rank(rank.rank, node.name, rank.local_rank)
             if peer.joined:
-                peer.link.send(m.Planned({**document, "nodes": [stored], "findings": []}))
+                peer.link.send(m.Planned({**document, "nodes": [stored], "findings": [], "addresses": []}))
             peer.link.send(self._start_order(node, plan.world_size))
             if spec.stdin_rank is not None and spec.stdin_rank in ranks and not peer.joined:
                 self._stdin = StdinFeed(session, peer.link, spec.stdin_rank)
 
+        if plan.mpirun:
+            self._mpi = MpiRelay(
+                session, self._fleet, plan, self._event, lambda: bool(self._running), lambda: self._trouble
+            )
+
     def _start_order(self, node: NodePlan, world_size: int) -> m.Start:
         return m.Start(
             [
-                m.RankStart(r.rank, exported(r.settings), text.numbers(r.cpus.value) if r.cpus else None)
+                m.RankStart(r.rank, exported(r.settings), text.numbers(r.cpus.value) if r.cpus else None, r.gpu)
                 for r in node.ranks
             ],
             exported(node.settings),
@@ -121,12 +143,17 @@ class Controller:
             self._spec.stdin_rank,
             self._session.draft_interval(world_size),
             self._session.console.verbatim,
+            sample_interval(self._session, world_size),
         )
 
     def _stop(self) -> None:
-        self._loop.run_until(lambda: self._cause_seen or not self._running, _ECHO_PATIENCE)
+        assert self._watch
+        self._watch.close()
+        if self._running and not self._ordered:
+            self._gather_evidence(self._watch)
         if not self._running:
             return
+        self._event("stop")
         grace = self._spec.grace
         slow = self._loop.after(2, self._say_stopping)
         if not self._killing:
@@ -138,6 +165,26 @@ class Controller:
         for name in list(self._awaited):
             self._fleet.peers[name].link.close()
             self._lost(self._fleet.peers.pop(name), "it did not answer the order to stop")
+
+    def _gather_evidence(self, watch: Watch) -> None:
+        from rankrun.diagnose import crash
+
+        def all_failed() -> bool:
+            return self._ordered or self._running <= self._failed
+
+        def explained() -> bool:
+            cause = crash.root_cause(crash.History(self._session.recorder.events))
+            return cause is not None and cause.kind not in ("unknown", "timeout")
+
+        self._loop.run_until(all_failed, _SETTLE)
+        if all_failed() or explained():
+            return
+        snapshots: list[list[Stack]] = []
+        watch.inspect(snapshots.append)
+        self._loop.run_until(all_failed, _ECHO_PATIENCE)
+        if not explained():
+            self._loop.run_until(lambda: snapshots or self._ordered)
+            self._event("stacks", stacks=dump(snapshots[0] if snapshots else []))
 
     def _say_stopping(self) -> None:
         if self._running:
@@ -175,15 +222,21 @@ class Controller:
         recorder.event(kind, **fields)
         if verdict.is_trouble(recorder.events[-1]):
             self._trouble = True
-            self._cause_seen |= not verdict.is_echo(recorder.events[-1])
+            self._ordered |= kind in ("signal", "hang")
 
     def _receive(self, peer: Peer, packet: Packet) -> None:
         ranks = self._ranks.get(peer.name, ())
+        if self._mpi:
+            self._mpi.receive(peer, packet)
         if isinstance(packet, m.Output):
             if packet.rank in ranks:
                 self._session.output(packet, shown=not peer.joined)
-        elif isinstance(packet, m.Exited) and packet.rank in ranks and packet.rank in self._running:
-            self._exited(peer, packet)
+                self._desk.saw(packet)
+        elif isinstance(packet, (m.Sampled, m.Inspected)) and self._watch:
+            self._watch.receive(peer, packet)
+        elif isinstance(packet, (m.Raised, m.Left, m.Doomed, m.Exited)):
+            if packet.rank in ranks and packet.rank in self._running:
+                self._rank_event(peer, packet)
         elif isinstance(packet, m.Started):
             self._event("spawn", node=peer.name, pids=packet.pids)
         elif isinstance(packet, m.InputTaken) and self._stdin:
@@ -200,15 +253,21 @@ class Controller:
         if type(packet) is self._awaiting:
             self._awaited.discard(peer.name)
 
-    def _exited(self, peer: Peer, exited: m.Exited) -> None:
-        self._running.remove(exited.rank)
-        recorder = self._session.recorder
-        log = recorder.log_path(exited.rank)
-        quoted = exited._replace(
-            last_lines=[text.printable(recorder.scrubber.text(line)) for line in exited.last_lines],
-            error_file=recorder.scrubber.text(exited.error_file),
-        )
-        self._event("exit", node=peer.name, **dump(quoted), log=log and os.path.abspath(log))
+    def _rank_event(self, peer: Peer, packet: m.Raised | m.Left | m.Doomed | m.Exited) -> None:
+        assert self._watch
+        fields = {"node": peer.name, **dump(packet)}
+        if isinstance(packet, m.Doomed):
+            self._failed.add(packet.rank)
+        else:
+            fields["at"], fields["slack"] = peer.clock.ours(packet.at)
+        if isinstance(packet, m.Left):
+            self._watch.left(packet.rank)
+        elif isinstance(packet, m.Exited):
+            self._running.remove(packet.rank)
+            self._watch.exited(packet.rank)
+            log = self._session.recorder.log_path(packet.rank)
+            fields["log"] = log and os.path.abspath(log)
+        self._event("exit" if isinstance(packet, m.Exited) else type(packet).__name__.lower(), **fields)
 
     def _lost(self, peer: Peer, reason: str) -> None:
         self._awaited.discard(peer.name)
@@ -228,18 +287,34 @@ class Controller:
         if number in self._spec.notify_signals:
             self._event("notify", node=origin, signal=number)
             self._fleet.broadcast(m.Notify(number))
-        elif self._trouble:
+        elif self._trouble and number in (signal.SIGINT, signal.SIGQUIT):
             # Only from the keyboard: schedulers and `timeout` repeat SIGTERM without meaning to cut the grace short.
-            if number in (signal.SIGINT, signal.SIGQUIT) and self._running and not self._killing:
-                self._killing = self._cause_seen = True
-                self._announce(f"{name}: killing the ranks now")
-        elif self._running or not self._ranks:
+            self._kill_now(name)
+        else:
+            self._interrupt(origin, number, scheduler.reason(self._spec.env) if number == signal.SIGTERM else "")
+
+    def _stop_requested(self, host: str, kill: bool) -> None:
+        self._interrupt(host, signal.SIGTERM, "request")
+        if kill:
+            self._kill_now("rankrun stop --kill")
+
+    def _interrupt(self, origin: str, number: int, why: str) -> None:
+        """Recorded even if the job is failing: ranks that died just before may have died of the same signal."""
+        if self._ordered or not (self._running or self._trouble or not self._ranks):
+            return
+        if self._running and not self._trouble:
+            hint = "; press Ctrl-C again to kill them" * (number == signal.SIGINT)
+            self._announce(
+                f"{'rankrun stop' if why == 'request' else text.signal_name(number)}: stopping the ranks{hint}"
+            )
+        if not self._trouble:
             self._stop_signal = number
-            self._event("signal", node=origin, signal=number)
-            if self._running:
-                self._announce(
-                    f"{name}: stopping the ranks" + "; press Ctrl-C again to kill them" * (number == signal.SIGINT)
-                )
+        self._event("signal", node=origin, signal=number, why=why)
+
+    def _kill_now(self, why: str) -> None:
+        if self._running and not self._killing:
+            self._killing = self._ordered = True
+            self._announce(f"{why}: killing the ranks now")
 
     def _suspend(self, number: int) -> None:
         """Ctrl-Z pauses the whole job. Otherwise the agents would take our silence for a lost link."""
@@ -248,3 +323,5 @@ class Controller:
         signal.raise_signal(number)
         self._loop.on_signal(number, self._suspend)
         self._fleet.broadcast(m.Pause(False))
+        if self._watch:
+            self._watch.progress.alive = time.monotonic()

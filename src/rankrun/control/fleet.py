@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+from collections import deque
 from typing import Callable
 
 from rankrun.cluster.process import AgentProcess
@@ -15,6 +17,23 @@ from rankrun.wire.framing import Packet, encode
 from rankrun.wire.options import NodeOptions
 
 
+class Clock:
+    """Puts a node's times on our own clock. Wall clocks are never compared: they may be minutes apart."""
+
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, float]] = deque(maxlen=32)  # error and offset; old ones go, as clocks drift
+
+    def read(self, pong: m.Pong) -> None:
+        error = (time.monotonic() - pong.sent) / 2
+        self._readings.append((error, pong.sent + error - pong.now))
+
+    def ours(self, theirs: float) -> tuple[float, float]:
+        """The time, and how far off it can be."""
+        now = time.monotonic()
+        error, offset = min(self._readings, default=(1.0, now - theirs))
+        return min(now, theirs + offset), error
+
+
 class Peer:
     """One node. Without a process of ours leading to it, it is one that joined by itself."""
 
@@ -23,6 +42,7 @@ class Peer:
     ) -> None:
         self.name, self.link, self.process, self.options, self.slots = name, link, process, options, slots
         self.beacon = os.urandom(12).hex()
+        self.clock = Clock()
         self.node_rank: int | None = None
         self.node: Node | None = None  # once its facts are in
 
@@ -41,8 +61,9 @@ class Fleet:
 
     def add(self, peer: Peer, program: m.Program | None, alone: bool) -> None:
         self.peers[peer.name] = peer
-        peer.link.on_packet = lambda packet: self.on_packet(peer, packet)
+        peer.link.on_packet = lambda p: peer.clock.read(p) if isinstance(p, m.Pong) else self.on_packet(peer, p)
         peer.link.on_close = lambda reason: self._closed(peer, reason)
+        peer.link.send(m.Ping(time.monotonic()))
         peer.link.send(m.Prepare(program, self._timeout, None if alone else peer.beacon, WATCHED))
 
     def broadcast(self, message: m.Message, joined_only: bool = False) -> None:
@@ -58,7 +79,10 @@ class Fleet:
                 if peer.process:
                     peer.process.terminate()
                 self._lose(peer, f"no word from it for {self._timeout:g} s: it is down, frozen or cut off")
-        self.broadcast(m.Ping())
+        self.ping()
+
+    def ping(self) -> None:
+        self.broadcast(m.Ping(time.monotonic()))
 
     def _closed(self, peer: Peer, reason: str) -> None:
         process = peer.process

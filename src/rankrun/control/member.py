@@ -90,7 +90,7 @@ class Member:
             self._distrust("a name that is not a name")
             return
         self._name, self._run_id = welcome.name, welcome.run_id
-        self._session.recorder.open(welcome.run_id)
+        self._session.recorder.open(welcome.run_id, controller=False)
         self._loop.every(pulse(self._spec.node_timeout), self._pulse)
 
     def _pulse(self) -> None:
@@ -107,15 +107,18 @@ class Member:
             agent.send(m.Prepare(program, self._spec.node_timeout, packet.beacon, WATCHED))
         elif isinstance(packet, m.Start) and not self._ranks:
             self._start(packet)
-        elif isinstance(packet, (m.Explore, m.Notify, m.Stop, m.Finish, m.Pause)):
+        elif isinstance(packet, (m.Explore, m.Inspect, m.Notify, m.Stop, m.Finish, m.Pause)):
             self._paused = isinstance(packet, m.Pause) and packet.paused
+            agent.send(packet)
+        elif isinstance(packet, m.Ping):
             agent.send(packet)
         elif isinstance(packet, m.Notice):
             self._session.console.say(packet.text)
         elif isinstance(packet, m.Planned):
             self._session.recorder.store(layout.PLAN, packet.plan)
-        elif isinstance(packet, m.Outcome):
-            self._outcome = self._outcome or verdict.Verdict(packet.exit_code, packet.text, packet.report)
+        elif isinstance(packet, m.Outcome) and not self._outcome:
+            self._session.recorder.event("outcome", **dump(packet))
+            self._outcome = verdict.Verdict(packet.exit_code, packet.text, packet.report)
 
     def _start(self, order: m.Start) -> None:
         unknown = {name for env in (order.env, *(rank.env for rank in order.ranks)) for name in env} - SETTABLE

@@ -1,23 +1,20 @@
-"""How a job ended, from its events."""
+"""How a job ended, from its events alone: at its end, or later from the run directory."""
 
 from __future__ import annotations
 
-import re
+import os
 from typing import Any, NamedTuple
 
 from rankrun import errors, text
-from rankrun.diagnose import findings
+from rankrun.diagnose import failures, findings
+from rankrun.diagnose.cause import Cause
+from rankrun.diagnose.failures import Event
 from rankrun.plan.model import Finding
 from rankrun.wire.codec import dump, load
 
-Event = dict[str, Any]
-
 FORMAT = 1
-
-# What a rank says when another one has gone.
-_ECHO = re.compile(
-    r"connection (closed|reset) by (remote )?peer|broken pipe|ailed to recv, got 0 bytes|ncclRemoteError", re.IGNORECASE
-)
+MOST_LINES = 40
+_WIDEST = 300
 
 
 class Verdict(NamedTuple):
@@ -26,96 +23,88 @@ class Verdict(NamedTuple):
     report: dict[str, Any]
 
 
-def is_echo(event: Event) -> bool:
-    return bool(_ECHO.search("\n".join(event.get("last_lines", [])[-5:])))
-
-
 def is_trouble(event: Event) -> bool:
     """Whether this event must end the job."""
     if event["event"] == "exit":
         return bool(event["code"]) and not event["stopped"]
-    return event["event"] in ("refused", "signal") or (event["event"] == "lost" and bool(event["ranks"]))
+    return event["event"] in ("refused", "signal", "doomed", "hang", "mpirun") or (
+        event["event"] == "lost" and bool(event["ranks"])
+    )
 
 
-def judge(run_id: str, events: list[Event]) -> Verdict:
+def judge(run_id: str, events: list[Event], unfinished: str = "abandoned") -> Verdict:
+    """`unfinished` is the status of a job whose events just stop."""
     exits = [event for event in events if event["event"] == "exit"]
-    began = next((event["time"] for event in events if event["event"] == "start"), events[-1]["time"])
-    trouble = [event for event in events if is_trouble(event)]
-    root = next((event for event in trouble if not is_echo(event)), trouble[0] if trouble else None)
-    elapsed = text.duration((root or events[-1])["time"] - began)
+    start = next((event for event in events if event["event"] == "start"), None)
+    trouble = next(filter(is_trouble, events), None)
+    elapsed = text.duration((trouble or events[-1])["time"] - (start or events[-1])["time"])
 
-    cause: dict[str, Any] | None = None
-    found: list[Finding] = []
-    if root is None:
-        status, code, lines = "succeeded", 0, [f"job succeeded: {text.count(len(exits), 'rank')} in {elapsed}"]
-    elif root["event"] == "refused":
-        found = load(list[Finding], root["findings"])
-        status = "not_started"
+    cause, found, log = None, [], None
+    if trouble and trouble["event"] == "refused":
+        found = load(list[Finding], trouble["findings"])
         code = errors.start_status(finding.id for finding in found)
-        cause = _cause("start", next(iter(found[0].nodes), None), None, found[0].message)
-        lines = ["job could not start:", *findings.listing(found)]
-    elif root["event"] == "signal":
-        status, code = "interrupted", 128 + root["signal"]
-        summary = f"{text.signal_name(root['signal'])} was sent to rankrun on {root['node']}"
-        cause = _cause("interrupt", root["node"], None, summary, signal=root["signal"])
-        lines = [f"job stopped after {elapsed}: {summary}"]
-    elif root["event"] == "lost":
-        status, code = "failed", 1
-        whose = "" if root.get("controller") else f" ({text.ranks(root['ranks'])})"
-        summary = f"lost {root['node']}{whose}: {root['reason']}"
-        cause = _cause("node_lost", root["node"], None, summary, ranks=root["ranks"])
-        lines = [f"job failed after {elapsed}: {summary}"]
-    else:
-        status, code = "failed", _status(root["code"])
-        summary = f"{root['node']}:{root['rank']} (rank {root['rank']} on {root['node']}) {_ending(root['code'])}"
-        details = {key: root[key] for key in ("last_lines", "log")}
-        cause = _cause("signal" if root["code"] < 0 else "exit", root["node"], root["rank"], summary, **details)
-        lines = [f"job failed after {elapsed}: {summary}", *(f"  | {line[:400]}" for line in root["last_lines"][-12:])]
+        cause = Cause("start", found[0].message, code, next(iter(found[0].nodes), None), remedy=found[0].fix)
+        status, lines = "not_started", ["job could not start:", *findings.listing(found)]
+    elif trouble:
+        from rankrun.diagnose import crash  # a healthy job need not load the catalogue
 
-    lines += _aftermath(events, root)
-    if cause and cause.get("log"):
-        lines.append(f"  log: {cause['log']}")
+        history = crash.History(events)
+        cause = crash.root_cause(history) or Cause("unknown", "a rank failed, and the record does not say how")
+        rank = cause.rank if cause.rank is not None else cause.log_of
+        log = _log(events, rank)
+        stopped = cause.kind in ("interrupt", "time_limit", "preempted")
+        status = "interrupted" if stopped else "hung" if cause.kind == "hang" else "failed"
+        headline = f"job {'stopped' if stopped else status} after {elapsed}: {cause.summary}"
+        lines = render(headline, cause, crash.aftermath(history, cause), log)
+    elif start and len(exits) == start.get("world_size"):
+        status, lines = "succeeded", [f"job succeeded: {text.count(len(exits), 'rank')} in {elapsed}"]
+    else:
+        status = unfinished
+        cause = Cause("launcher_lost", "the launcher was killed, or its machine went down, before any rank had failed")
+        cause, lines = (
+            (None, ["job is still running"]) if status == "running" else (cause, [f"job abandoned: {cause.summary}"])
+        )
+
     ranks = [
-        {"rank": e["rank"], "node": e["node"], "exit_code": _status(e["code"]), "stopped": e["stopped"]} for e in exits
+        {"rank": e["rank"], "node": e["node"], "exit_code": failures.status(e["code"]), "stopped": e["stopped"]}
+        for e in exits
     ]
     report = {
         "format": FORMAT,
         "run": run_id,
         "status": status,
-        "exit_code": code,
-        "cause": cause,
+        "exit_code": None if status == "running" else cause.status if cause else 0,
+        "cause": cause and {**cause.document(), "log": log},
+        "text": "\n".join(lines),
         "findings": dump(found),
         "started": events[0]["time"],
         "ended": events[-1]["time"],
         "ranks": sorted(ranks, key=lambda entry: entry["rank"]),
     }
-    return Verdict(code, "\n".join(lines), report)
+    return Verdict(cause.status if cause else 0, "\n".join(lines), report)
 
 
-def _cause(kind: str, node: str | None, rank: int | None, summary: str, **details: Any) -> dict[str, Any]:
-    return {"kind": kind, "node": node, "rank": rank, "summary": summary, **details}
+def render(headline: str, cause: Cause, aftermath: list[str], log: str | None) -> list[str]:
+    before = [headline[: 3 * _WIDEST], *(f"  {note}" for note in cause.notes)]
+    after = [
+        *[f"  try: {cause.remedy}"] * bool(cause.remedy),
+        *(f"  {line}" for line in aftermath),
+        *[f"  log: {log}"] * bool(log),
+    ]
+    room = MOST_LINES - len(before) - len(after)
+    # Markers under a line of source take room and say little.
+    evidence = [line for line in cause.evidence if line.strip(" ^~")]
+    if cause.kind in ("exit", "killed", "oom") and not cause.frame:  # only its last words, not a traceback
+        evidence = evidence[-10:]
+    if len(evidence) > room:
+        head = room // 3
+        evidence = [*evidence[:head], f"  ... {len(evidence) - room + 1} lines ...", *evidence[head - room + 1 :]]
+    lines = [*before, *(f"  | {line[:_WIDEST]}" for line in evidence), *after]
+    return [text.printable(line.replace("\n", " ")) for line in lines]
 
 
-def _status(code: int) -> int:
-    return 128 - code if code < 0 else code
-
-
-def _ending(code: int) -> str:
-    return f"was killed by {text.signal_name(-code)}" if code < 0 else f"exited with status {code}"
-
-
-def _aftermath(events: list[Event], root: Event | None) -> list[str]:
-    groups: dict[str, list[int]] = {}
-    lost, lines = [], []
-    for event in (event for event in events if event is not root):
-        if event["event"] == "exit" and event["forced"]:
-            groups.setdefault("did not stop in time, so rankrun used SIGKILL", []).append(event["rank"])
-        elif event["event"] == "exit" and is_trouble(event):
-            how = "then lost the connection" if is_echo(event) else f"also {_ending(event['code'])}"
-            groups.setdefault(how, []).append(event["rank"])
-        elif event["event"] == "lost" and is_trouble(event):
-            lost.append(event["node"])
-        elif event["event"] == "unkillable":
-            lines.append(f"  still on {event['node']}, even after SIGKILL: process {', '.join(event['processes'][:5])}")
-    lines = [f"  {text.ranks(ranks)} {how}" for how, ranks in groups.items()] + lines[:5]
-    return lines + [f"  also lost {text.nodes(lost)}"] * bool(lost)
+def _log(events: list[Event], rank: int | None) -> str | None:
+    """The piece that holds the rank's last lines; without a rank, the folder."""
+    folder = next((event.get("logs") for event in events if event["event"] == "start"), None)
+    latest = next((event["log"] for event in events if event["event"] == "exit" and event["rank"] == rank), None)
+    return latest or (folder and (folder if rank is None else os.path.join(folder, f"rank-{rank}.log")))

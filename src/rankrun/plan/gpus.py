@@ -57,6 +57,8 @@ def apply(sheet: Sheet) -> None:
         return
     name, devices, ranks = mask_name(sheet.facts), visible(sheet.facts), len(sheet.ranks)
     sheet.keep(name)
+    for index, device in enumerate(devices[:ranks]):
+        sheet.ranks[index] = sheet.ranks[index]._replace(gpu=device.gpu.uuid * (device.gpu.vendor == "nvidia"))
     mask = sheet.facts.env.get(name, "")
     if mask.strip() not in ("", "-1") and len(devices) < len(mask.rstrip(", ").split(",")):
         message = f"{name}={mask} has an entry that is repeated or is no GPU here, and leaves {len(devices)} visible"

@@ -56,6 +56,7 @@ class RankPlan(NamedTuple):
     local_rank: int
     settings: dict[str, Setting]
     cpus: Optional[Setting] = None  # that it is bound to, such as 0-7,64-71
+    gpu: str = ""  # the UUID of the NVIDIA GPU that it is expected to use
 
 
 class NodePlan(NamedTuple):
@@ -71,6 +72,8 @@ class Plan(NamedTuple):
     nodes: list[NodePlan]
     findings: list[Finding]
     summary: list[str]  # phrases
+    mpirun: list[str] = []  # with --mpi
+    addresses: list[str] = []  # each node's, on the job's network
 
     def document(self) -> dict[str, Any]:
         """As it is stored and printed."""

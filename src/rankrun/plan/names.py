@@ -47,7 +47,7 @@ SETTABLE = frozenset(
         *("UCX_NET_DEVICES", "UCX_IB_GID_INDEX", "UCX_IB_TRAFFIC_CLASS", "UCX_IB_SL"),
         *("NVSHMEM_HCA_LIST", "NVSHMEM_IB_GID_INDEX", "NVSHMEM_IB_TRAFFIC_CLASS", "NVSHMEM_IB_SL"),
         *("OMPI_MCA_btl_openib_if_include", "OMPI_MCA_btl_openib_gid_index", "OMPI_MCA_btl_openib_ib_service_level"),
-        "OMPI_MCA_btl",
+        *("OMPI_MCA_btl", "FI_TCP_IFACE"),
         # Frameworks
         *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU"),
     }

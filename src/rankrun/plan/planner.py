@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankrun import text
-from rankrun.plan import frameworks, gpus, identity, limits, nccl, network, placement, threads
+from rankrun.plan import frameworks, gpus, identity, limits, mpi, nccl, network, placement, threads
 from rankrun.plan.model import Finding, Node, Plan, merged
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -47,7 +47,9 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
         for probe, error in sheet.facts.unknown.items():
             sheet.note("probe.unknown", f"the probe of {probe} failed ({error}), so the plan does without it")
     fabric = _fabric(sheets, addresses)
-    frameworks.apply(sheets, [address.ip for address in addresses])
+    ips = [address.ip for address in addresses]
+    frameworks.apply(sheets, ips)
+    mpirun = [] if spec.mpi is None else mpi.command(sheets, addresses, spec.mpi)
 
     summary = [
         f"{text.count(world, 'rank')} on {text.nodes(node.name for node in nodes)}",
@@ -55,11 +57,12 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
         "bound to CPUs" * any(sheet.ranks[0].cpus is not None for sheet in sheets),
         network.summary(addresses),
         fabric,
+        f"MPI through {mpirun[0]}" if mpirun else "",
         "MPI single copy off" * any(node.facts.single_copy is False for node in nodes),
         f"defaults from {', '.join(spec.config_files)}" * bool(spec.config_files),
     ]
     findings = merged(finding for sheet in sheets for finding in sheet.findings)
-    return Plan(world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)))
+    return Plan(world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)), mpirun, ips)
 
 
 def _fabric(sheets: list[Sheet], addresses: list[Address]) -> str:

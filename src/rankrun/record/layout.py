@@ -10,6 +10,11 @@ RUN = "run.json"
 PLAN = "plan.json"
 EVENTS = "events.jsonl"
 REPORT = "report.json"
+SAMPLES = "samples.jsonl"
+# Commands talk to a running job through these, so they need only the file system, and only the owner can.
+REQUESTS = "requests.jsonl"
+STATUS = "status.json"
+STACKS = "stacks.json"
 
 # A live launcher touches the events file this often, so that other machines can tell it from a dead one.
 HEARTBEAT = 10.0

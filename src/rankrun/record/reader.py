@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rankrun import text
@@ -38,6 +39,15 @@ class Run:
         if document.get("format") != layout.FORMAT:
             raise UsageError(f"{self.directory} was written by a later version of rankrun. Upgrade to read it.")
         return document
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        """Of a .jsonl file. A line that a killed launcher or a full disk cut short is passed over."""
+        found = []
+        with suppress(OSError), open(os.path.join(self.directory, name), "rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    found.append(json.loads(line))
+        return [entry for entry in found if isinstance(entry, dict) and entry.get("format") == layout.FORMAT]
 
     def status(self) -> str:
         """The report's; without one, "running", or "abandoned" if its launcher was killed."""
@@ -74,7 +84,7 @@ def runs(log_dir: str) -> list[Run]:
     return sorted((Run(path) for path in paths if _is_run(path)), key=lambda run: run.started)
 
 
-def find(log_dir: str, wanted: str | None) -> Run:
+def find(log_dir: str, wanted: str | None, prefer_running: bool = False) -> Run:
     """By path, by id, or by the start or end of one; by default the latest."""
     for path in (wanted, os.path.join(log_dir, wanted)) if wanted else ():
         if _is_run(path):
@@ -87,7 +97,8 @@ def find(log_dir: str, wanted: str | None) -> Run:
         raise UsageError(
             f"{wanted!r} fits {len(found)} runs, such as {found[0].id} and {found[-1].id}. Give more of it."
         )
-    return found[-1]
+    running = [run for run in found if prefer_running and run.status() == "running"]
+    return (running or found)[-1]
 
 
 def _is_run(path: str) -> bool:

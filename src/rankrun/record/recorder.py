@@ -35,7 +35,7 @@ class Recorder:
         self._logs: dict[int, RankLog] = {}
         self._warned: set[str] = set()
 
-    def open(self, run_id: str) -> None:
+    def open(self, run_id: str, controller: bool = True) -> None:
         """Records nothing if the directory exists: another launcher of this job shares the file system."""
         spec = self._spec
         if spec.log_dir is None:
@@ -60,7 +60,7 @@ class Recorder:
         me = inspect(os.getpid())
         launcher = {"host": os.uname().nodename, "pid": os.getpid(), "born": me and me.born}
         run = {"id": run_id, "started": time.time(), "command": self.scrubber.command(spec.argv), "cwd": spec.cwd}
-        self.store(layout.RUN, {"format": layout.FORMAT, **run, "launcher": launcher})
+        self.store(layout.RUN, {"format": layout.FORMAT, **run, "launcher": launcher, "controller": controller})
         events = os.path.join(directory, layout.EVENTS)
         self._disk.append(events, b"".join(map(_line, self.events)))
         self._loop.every(layout.HEARTBEAT, lambda: self._disk.touch(events))
@@ -68,14 +68,18 @@ class Recorder:
     def store(self, name: str, document: dict[str, Any]) -> None:
         if self.directory:
             # Indenting is done in Python, a dozen times slower, which a plan for thousands of ranks cannot afford.
-            content = json.dumps(document, indent=None if name == layout.PLAN else 2)
+            content = json.dumps(document, indent=2 if name in (layout.RUN, layout.REPORT) else None)
             self._disk.replace(os.path.join(self.directory, name), content.encode() + b"\n")
 
     def event(self, kind: str, **fields: Any) -> None:
-        event = {"format": layout.FORMAT, "time": time.time(), "event": kind, **fields}
-        self.events.append(event)
+        """`at` orders events. It is on this launcher's monotonic clock, and may be given if it lies in the past."""
+        event = {"format": layout.FORMAT, "time": time.time(), "at": time.monotonic(), "event": kind, **fields}
+        self.events.append(self.scrubber.document(event))
+        self.append(layout.EVENTS, self.events[-1])
+
+    def append(self, name: str, document: dict[str, Any]) -> None:
         if self.directory:
-            self._disk.append(os.path.join(self.directory, layout.EVENTS), _line(event))
+            self._disk.append(os.path.join(self.directory, name), _line(document))
 
     def add_rank(self, rank: int) -> None:
         if self.directory:

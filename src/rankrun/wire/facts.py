@@ -123,6 +123,12 @@ class Software(NamedTuple):
     libfabric: bool = False
 
 
+class Mpirun(NamedTuple):
+    path: str = ""
+    family: str = ""  # "openmpi" or "hydra"
+    version: int = 0
+
+
 class SiteValue(NamedTuple):
     value: str
     file: str
@@ -154,6 +160,7 @@ class Facts(NamedTuple):
     software: Optional[Software] = None
     system: Optional[System] = None
     single_copy: Optional[bool] = None  # whether one rank may read another's memory
+    mpirun: Optional[Mpirun] = None  # looked for only with --mpi
     # Where this agent answers the route test; 0 in a job of one node.
     beacon_port: int = 0
     # Probe name to what went wrong with it.

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Optional, Union
 
+from rankrun.wire.evidence import Frame, Memory, Sample, Stack
 from rankrun.wire.facts import Facts, Survey
 from rankrun.wire.options import NodeOptions
 
@@ -24,7 +25,14 @@ class Output(NamedTuple):
 
 
 class Ping(NamedTuple):
-    """Sent both ways; only its absence matters."""
+    """Sent both ways, and missed if it is absent. The controller's carries its time, to be sent back."""
+
+    sent: float = 0
+
+
+class Pong(NamedTuple):
+    sent: float
+    now: float
 
 
 # Controller to agent
@@ -34,6 +42,7 @@ class Program(NamedTuple):
     argv: list[str]
     cwd: str
     env: dict[str, str]  # laid over the agent's own
+    mpi: bool = False
 
 
 class Prepare(NamedTuple):
@@ -60,6 +69,7 @@ class RankStart(NamedTuple):
     rank: int
     env: dict[str, str]
     cpus: Optional[list[int]] = None
+    gpu: str = ""  # the UUID of the one that it is expected to use
 
 
 class Start(NamedTuple):
@@ -70,6 +80,21 @@ class Start(NamedTuple):
     stdin_rank: Optional[int] = None
     draft_interval: Optional[float] = None  # None: only the stdin rank's drafts are wanted
     verbatim: bool = False  # leave carriage returns as they are
+    sample_interval: float = 1.0
+
+
+MPI_SHIM = "<shim>"  # in RunMpi, stands for a file of the agent's
+
+
+class RunMpi(NamedTuple):
+    """Start mpirun, or one of its daemons. A node that joins by itself does not accept this."""
+
+    argv: list[str]
+    is_mpirun: bool
+
+
+class Inspect(NamedTuple):
+    request: int
 
 
 class Input(NamedTuple):
@@ -127,13 +152,66 @@ class Unheard(NamedTuple):
     ranks: list[int]
 
 
+class MpiLogin(NamedTuple):
+    """mpirun wants this run on another node."""
+
+    host: str
+    command: str
+
+
+class MpiEnded(NamedTuple):
+    code: int
+    last_lines: list[str]
+
+
+class Sampled(NamedTuple):
+    at: float
+    throttled: float  # the share of recent periods in which the CPU quota ran out
+    samples: list[Sample]
+
+
+class Inspected(NamedTuple):
+    request: int
+    stacks: list[Stack]
+
+
+class Raised(NamedTuple):
+    rank: int
+    at: float
+    uncaught: bool  # else it was on its way up when the rank closed its process group
+    type: str
+    message: str
+    traceback: str
+    frames: list[Frame]
+    code: int  # the status that it would exit with
+
+
+class Left(NamedTuple):
+    """The rank closed its process group."""
+
+    rank: int
+    at: float
+    frames: list[Frame]
+
+
+class Doomed(NamedTuple):
+    """The rank's script has ended in an exception, whether or not its process ever exits."""
+
+    rank: int
+
+
 class Exited(NamedTuple):
     rank: int
     code: int  # negative: killed by that signal
-    stopped: bool  # it had been told to stop
-    forced: bool  # it was killed by us
-    last_lines: list[str]
-    error_file: str  # what torch's @record wrote
+    at: float
+    stopped: bool = False  # it had been told to stop
+    forced: bool = False  # it was killed by us
+    last_lines: list[str] = []
+    quiet_for: float = 0  # seconds since the last of those
+    error_file: str = ""  # what torch's @record wrote
+    fatal: str = ""  # what faulthandler called it
+    frames: list[Frame] = []  # and where
+    memory: Memory = Memory()
 
 
 class Stopped(NamedTuple):
@@ -175,7 +253,7 @@ class Refused(NamedTuple):
 
 
 class Signalled(NamedTuple):
-    """A joined node's launcher received this signal."""
+    """A joined node's launcher, or an agent, received this signal."""
 
     signal: int
 
@@ -195,7 +273,8 @@ class Outcome(NamedTuple):
 
 
 Message = Union[
-    Ping, Prepare, Explore, Start, Input, Notify, Stop, Pause, Finish,
-    Hello, Prepared, Explored, Started, InputTaken, Unheard, Exited, Stopped, Finished,
+    Ping, Pong, Prepare, Explore, Start, RunMpi, Inspect, Input, Notify, Stop, Pause, Finish,
+    Hello, Prepared, Explored, Started, InputTaken, Unheard,
+    MpiLogin, MpiEnded, Sampled, Inspected, Raised, Left, Doomed, Exited, Stopped, Finished,
     Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,
 ]  # fmt: skip

@@ -10,28 +10,27 @@ import importlib.util
 import os
 
 PACKAGE = "_rankrun_hook"
-_MODULES = ("imports", "jax_ranks", "rank")
+_MODULES = ("answers", "channel", "endings", "imports", "jax_ranks", "rank")
 
 
-def install(scratch: str, env: dict[str, str]) -> dict[str, str]:
+def install(folder: str, env: dict[str, str]) -> dict[str, str]:
     """The environment in which Python will load the hook. Unchanged, if the hook cannot be written."""
-    folder = os.path.join(scratch, "hook")
     try:
         os.makedirs(os.path.join(folder, PACKAGE), exist_ok=True)
-        _write(os.path.join(folder, PACKAGE, "__init__.py"), "")
+        write(os.path.join(folder, PACKAGE, "__init__.py"), "")
         for name in _MODULES:
-            _write(os.path.join(folder, PACKAGE, f"{name}.py"), _source(name))
-        _write(os.path.join(folder, "sitecustomize.py"), _source("sitecustomize"))
+            write(os.path.join(folder, PACKAGE, f"{name}.py"), source(f"{__name__}.{name}"))
+        write(os.path.join(folder, "sitecustomize.py"), source(f"{__name__}.sitecustomize"))
     except OSError:
         return env
     return {**env, "PYTHONPATH": os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))}
 
 
-def _source(name: str) -> str:
-    spec = importlib.util.find_spec(f"{__name__}.{name}")
+def source(module: str) -> str:
+    spec = importlib.util.find_spec(module)
     return str(spec.loader.get_source(spec.name))  # type: ignore[union-attr]
 
 
-def _write(path: str, content: str) -> None:
+def write(path: str, content: str) -> None:
     with open(path, "w", encoding="utf-8") as file:
         file.write(content)

@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
-from . import imports, jax_ranks
+import faulthandler
+import sys
+
+from . import jax_ranks
+from .answers import Answers
+from .channel import Channel
+from .endings import Endings
+from .imports import AfterImport
 
 
 def start(folder: str) -> None:
-    imports.AfterImport("jax.distributed", jax_ranks.supply)
+    channel = Channel(folder)
+    endings = Endings(channel)
+    actions = {"jax.distributed": jax_ranks.supply, "torch.distributed.distributed_c10d": endings.watch_process_group}
+    if "threading" in sys.modules:
+        endings.before_joining_threads(sys.modules["threading"])
+    else:
+        actions["threading"] = endings.before_joining_threads
+    sys.meta_path.insert(0, AfterImport(actions))
+    if not faulthandler.is_enabled():
+        faulthandler.enable()
+    Answers(channel)

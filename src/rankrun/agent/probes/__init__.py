@@ -27,7 +27,8 @@ PROBES = ("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "s
 def gather(loop: Loop, program: Program, done: Callable[[Facts], object]) -> None:
     unknown: dict[str, str] = {}
     facts: dict[str, Any] = {"hostname": os.uname().nodename, "unknown": unknown}
-    waiting = set(PROBES)
+    wanted = [*PROBES, *["mpirun"] * program.mpi]
+    waiting = set(wanted)
 
     def answered(name: str, answer: dict[str, Any]) -> None:
         if "value" in answer:
@@ -38,7 +39,7 @@ def gather(loop: Loop, program: Program, done: Callable[[Facts], object]) -> Non
         if not waiting:
             done(load(Facts, facts))
 
-    for name in PROBES:
+    for name in wanted:
         try:
             _Child(loop, name, program, answered)
         except OSError as error:
@@ -82,16 +83,21 @@ class _Child:
         self._done(self._name, answer)
 
 
-def _answer(name: str, program: Program, fd: int) -> None:
+def detach(fd: int) -> None:
+    """In a forked child: keep only `fd`, as 3. An unkillable one must not hold the link or the keeper's pipe."""
     os.setsid()
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # A probe that cannot be killed must not hold the link, or the pipe that the keeper watches.
+    for number in (signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 1)
     os.dup2(null, 2)
     os.dup2(fd, 3, inheritable=False)
     os.closerange(4, 1024)
+
+
+def _answer(name: str, program: Program, fd: int) -> None:
+    detach(fd)
     try:
         answer = {"value": dump(importlib.import_module(f"{__name__}.{name}").probe(program))}
     except Exception as error:

@@ -4,38 +4,29 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from rankrun.agent import commands, hook, processes
 from rankrun.agent.capture import Capture, open_pipe, open_terminal
+from rankrun.agent.rank import Rank
 from rankrun.agent.spawn import Launch, spawn
+from rankrun.agent.watch.insight import Insight
+from rankrun.agent.watch.observer import Observer
 from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop, Timer
 from rankrun.wire import messages as m
 
+if TYPE_CHECKING:
+    from rankrun.agent.mpi import MpiBridge
+
 # Shared by a node's pipes. Linux shrinks all of a user's new pipes once theirs add up to 64 MiB.
 _PIPE_BUDGET = 16 << 20
-_LAST_LINES = 30
+# A rank that is already dying of its own error is left to finish for as long as it reads or writes this much between
+# two looks: that is a last checkpoint or an upload, and not a stuck thread.
+_DYING_IO, _DYING_LOOK = 4096, 0.5
 _KILL_PATIENCE = 1.0
-
-
-class Rank:
-    def __init__(self, rank: int, stdout: Capture, stderr: Capture, error_file: str) -> None:
-        self.rank, self.stdout, self.stderr, self.error_file = rank, stdout, stderr, error_file
-        self.stopped = self.forced = False
-
-    def drain(self) -> None:
-        self.stdout.drain()
-        self.stderr.drain()
-
-    def exited(self, code: int) -> m.Exited:
-        self.drain()
-        lines, recorded = [], ""
-        if code:
-            lines = (self.stderr.tail or self.stdout.tail).decode(errors="replace").splitlines()[-_LAST_LINES:]
-            with suppress(OSError), open(self.error_file, errors="replace") as file:
-                recorded = file.read(1 << 16)
-        return m.Exited(self.rank, code, self.stopped, self.forced, lines, recorded)
 
 
 class StdinWriter:
@@ -78,6 +69,10 @@ class Supervisor:
     def __init__(self, loop: Loop, link: Link, scratch: str | None) -> None:
         self.stdin: StdinWriter | None = None
         self._loop, self._link, self._scratch = loop, link, scratch
+        self.observer: Observer | None = None
+        self.mpi: MpiBridge | None = None
+        self._stop_ordered = False
+        self._hook_folder: str | None = None
         self._ranks: list[Rank] = []
         self._running: dict[int, Rank] = {}
         self._stopping: list[processes.Process] = []
@@ -85,21 +80,40 @@ class Supervisor:
         loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
 
     def start(self, program: m.Program, order: m.Start) -> None:
-        path = commands.find(program.argv[0], program.cwd, program.env) or program.argv[0]
-        terminal = commands.is_own_binary(path)
         env = {name: value for name, value in program.env.items() if name not in order.unset}
-        if order.hook and self._scratch:
-            env = hook.install(self._scratch, env)
         program = program._replace(env=env)
-        pids = []
-        for local_rank, entry in enumerate(order.ranks):
-            try:
-                pids.append(self._start_one(program, path, terminal, order, local_rank))
-            except OSError as error:  # out of processes, descriptors or memory
-                self._link.send(m.Exited(entry.rank, 125, False, False, [f"cannot start it: {error.strerror}"], ""))
-        self._link.send(m.Started(pids))
+        self.observer = Observer(self._loop, self._link, self._running.values(), program, order)
+        if order.hook and self._scratch:
+            self._hook_folder = os.path.join(self._scratch, "hook")
+            env = hook.install(self._hook_folder, env)
+        if any(entry.rank == order.stdin_rank for entry in order.ranks):
+            self.stdin = StdinWriter(self._loop, self._link)
+        waiting = {entry.rank: local_rank for local_rank, entry in enumerate(order.ranks)}
 
-    def _start_one(self, program: m.Program, path: str, terminal: bool, order: m.Start, local_rank: int) -> int:
+        def start_rank(rank: int, more_env: dict[str, str], pmi: int | None) -> None:
+            try:
+                self._start_one(program._replace(env={**env, **more_env}), order, waiting.pop(rank), pmi)
+            except OSError as error:  # out of processes, descriptors or memory
+                self._link.send(
+                    m.Exited(rank, 125, time.monotonic(), last_lines=[f"cannot start it: {error.strerror}"])
+                )
+            if not waiting:
+                self._link.send(m.Started([started.pid for started in self._ranks]))
+
+        if program.mpi:
+            from rankrun.agent.mpi import MpiBridge
+
+            if self._scratch is None:
+                raise OSError("--mpi needs a writable /tmp")
+            self.mpi = MpiBridge(self._loop, self._link, self._scratch, program, start_rank)
+        else:
+            for entry in order.ranks:
+                start_rank(entry.rank, {}, None)
+
+    def _start_one(self, program: m.Program, order: m.Start, local_rank: int, pmi: int | None) -> None:
+        if self._stop_ordered:  # mpirun was slow
+            return
+        path = commands.find(program.argv[0], program.cwd, program.env) or program.argv[0]
         rank = order.ranks[local_rank].rank
         error_file = os.path.join(self._scratch, f"error-{rank}.json") if self._scratch else ""
         env = {**program.env, **order.env, **order.ranks[local_rank].env, "TORCHELASTIC_ERROR_FILE": error_file}
@@ -107,28 +121,29 @@ class Supervisor:
 
         size = min(1 << 20, 1 << max(16, (_PIPE_BUDGET // (2 * len(order.ranks))).bit_length() - 1))
         out = None
-        if terminal:
+        if commands.is_own_binary(path):
             with suppress(OSError):
                 out = open_terminal()
         out, err = out or open_pipe(size), open_pipe(size)
         drafts = order.draft_interval
-        if rank == order.stdin_rank:
-            self.stdin = StdinWriter(self._loop, self._link)
+        if self.stdin and rank == order.stdin_rank:
             stdin, drafts = self.stdin.read_end, 0.0
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
+        assert self.observer
+        insight = Insight(self._loop, self._link, self._hook_folder, rank, self.observer.files)
+        streams = (stdin, out[1], err[1], *([] if pmi is None else [pmi]))
         try:
-            pid = spawn(Launch(path, argv, program.cwd, env, order.ranks[local_rank].cpus), (stdin, out[1], err[1]))
+            pid = spawn(Launch(path, argv, program.cwd, env, order.ranks[local_rank].cpus), streams)
         finally:
-            for fd in (stdin, out[1], err[1]):
+            for fd in streams:
                 os.close(fd)
 
         stdout = Capture(self._loop, self._link, out[0], out[2], rank, m.STDOUT, drafts, order.verbatim)
         stderr = Capture(self._loop, self._link, err[0], err[2], rank, m.STDERR, drafts, order.verbatim)
         stderr.before_read = stdout.read
-        self._running[pid] = Rank(rank, stdout, stderr, error_file)
+        self._running[pid] = Rank(order.ranks[local_rank], pid, (stdout, stderr), insight, error_file)
         self._ranks.append(self._running[pid])
-        return pid
 
     def notify(self, number: int) -> None:
         tree, unheard = processes.Tree(), []
@@ -146,26 +161,45 @@ class Supervisor:
 
     def stop(self, number: int, grace: float) -> None:
         """Signal the ranks, kill them after `grace`, and send Stopped."""
+        self._stop_ordered = True
         self._reap()  # a rank that has already ended was not stopped by us
         self._cancel_stop_timers()
         if number == signal.SIGKILL:
             self._kill()
             return
         tree = processes.Tree()
-        for pid, rank in self._running.items():
-            rank.stopped = True
-            # Kept, because a wrapper may die at once while the program under it writes its checkpoint.
-            for process in tree.audience(pid, number, fatal=True):
-                self._stopping.append(process)
-                process.signal(number)
-                if process.state == "T":
-                    process.signal(signal.SIGCONT)
-        self._stop_timers = [self._loop.after(grace, self._kill), self._loop.every(0.05, self._check_stopped)]
+        for rank in self._running.values():
+            if rank.insight.doomed:
+                self._stop_when_idle(rank, number, None)
+            else:
+                self._signal(rank, number, tree)
+        self._stop_timers += [self._loop.after(grace, self._kill), self._loop.every(0.05, self._check_stopped)]
         self._check_stopped()
+
+    def _signal(self, rank: Rank, number: int, tree: processes.Tree) -> None:
+        rank.stopped = True
+        # Kept, because a wrapper may die at once while the program under it writes its checkpoint.
+        for process in tree.audience(rank.pid, number, fatal=True):
+            self._stopping.append(process)
+            process.signal(number)
+            if process.state == "T":
+                process.signal(signal.SIGCONT)
+
+    def _stop_when_idle(self, rank: Rank, number: int, before: int | None) -> None:
+        if rank.pid in self._running:
+            io = rank.measure().io
+            if before is not None and io - before < _DYING_IO:
+                self._signal(rank, number, processes.Tree())
+            else:
+                self._stop_timers.append(self._loop.after(_DYING_LOOK, lambda: self._stop_when_idle(rank, number, io)))
 
     def clean_up(self, linger: float) -> list[str]:
         """End every process below this one, within 2 s. Returns those that would not die."""
         self._cancel_stop_timers()
+        if self.observer:
+            self.observer.close()
+        if self.mpi:
+            self.mpi.close()
         for rank in self._running.values():
             rank.stopped = True
         # Helpers such as tee or a resource tracker end by themselves just after their rank.
@@ -207,8 +241,12 @@ class Supervisor:
             self._stop_timers.pop().cancel()
 
     def _reap(self) -> None:
-        for pid, code in processes.reap():
-            if rank := self._running.pop(pid, None):
-                self._link.send(rank.exited(code))
+        for pid, code, peak in processes.reap():
+            if self.observer and (rank := self._running.pop(pid, None)):
+                self._link.send(rank.exited(code, peak, self.observer.gauges))
+                if self.mpi:
+                    self.mpi.rank_exited(rank.rank, code)
+            elif self.mpi:
+                self.mpi.child_exited(pid, code)
         if self._stop_timers:
             self._check_stopped()

@@ -1,0 +1,107 @@
+"""A thread that sleeps until the agent asks how far the rank has got, or where its threads are.
+
+If the main thread holds the GIL, this one cannot run. The agent then sends it DUMP, on which faulthandler writes all
+stacks from C. That is safe only because nothing is running Python then; and since the signal goes to this thread alone,
+it interrupts none of the rank's own system calls.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import faulthandler
+import os
+import sys
+
+from .channel import Channel, frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+DUMP = _signal.SIGRTMAX - 2
+_TICK = _signal.SIGRTMAX - 3
+_MOST_THREADS = 24
+_ENTRY = '{"collective_seq_id"'
+
+
+class Answers:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._main = _thread.get_ident()
+        self._collective: tuple[list[str], str] = [], ""
+        # A pretended signal, whose handler empties this, shows whether the main thread has run any Python code since.
+        # The handler is a C method, so that debuggers, profilers and compilers never see a frame of ours.
+        self._unmoved: dict[int, bool] = {}
+        self._handler = self._unmoved.pop
+        _signal.signal(_TICK, self._handler)
+
+        stem = os.path.join(channel.folder, str(channel.pid))
+        os.mkfifo(stem + ".ask", 0o600)
+        self._questions = os.open(stem + ".ask", os.O_RDWR)
+        _signal.signal(DUMP, _signal.SIG_IGN)  # for when faulthandler has shut down: the default is to die
+        faulthandler.register(DUMP, os.open(stem + ".dump", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - {DUMP})
+        try:  # with `_thread`, so that the script's threading.enumerate() does not list it
+            _thread.start_new_thread(self._serve, ())
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _serve(self) -> None:
+        self._channel.tell("hello", thread=_thread.get_native_id(), signal=DUMP)
+        try:
+            while True:
+                # One byte at a time: should the script reuse this descriptor, its own data is the last we take.
+                question = os.read(self._questions, 1)
+                if question == b"p":
+                    self._progress()
+                elif question == b"s":
+                    self._stacks()
+                else:
+                    break
+        except Exception:
+            pass
+        self._channel.tell("bye")
+
+    def _progress(self) -> None:
+        moved = _TICK not in self._unmoved
+        if sys.version_info >= (3, 10) and _signal.getsignal(_TICK) is self._handler:
+            self._unmoved[_TICK] = True
+            _thread.interrupt_main(_TICK)
+        self._channel.tell(
+            "progress",
+            moved=moved,
+            modules=len(sys.modules),
+            frames=frames(sys._current_frames().get(self._main), 12),
+            status=_recorders(includeCollectives=False),
+            mpi="mpi4py.MPI" in sys.modules,
+        )
+
+    def _stacks(self) -> None:
+        names = {
+            ident: thread.name for ident, thread in list(getattr(sys.modules.get("threading"), "_active", {}).items())
+        }
+        current = sys._current_frames()
+        others = [ident for ident in current if ident not in (self._main, _thread.get_ident())]
+        threads = [
+            (names.get(ident, "thread"), frames(current.get(ident))) for ident in [self._main, *others][:_MOST_THREADS]
+        ]
+        del current
+        status = _recorders(includeCollectives=False)
+        if status != self._collective[0]:  # a full dump takes a tenth of a second
+            entries = [_ENTRY + entry for dump in _recorders() for entry in dump.split(_ENTRY)[1:]]
+            pending = (e for e in entries if '"retired":false' in e and '"state":"completed"' not in e)
+            self._collective = status, next(pending, entries[-1] if entries else "")[:20_000]
+        self._channel.tell("stacks", threads=threads, collective=self._collective[1])
+
+
+def _recorders(**options: Any) -> list[str]:
+    """PyTorch's flight recorders, Gloo's and NCCL's, as JSON. These are private functions, so any may be gone."""
+    found = []
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        try:  # noqa: SIM105
+            found.append(getattr(c10d, name)(**options).decode())
+        except Exception:
+            pass
+    return found

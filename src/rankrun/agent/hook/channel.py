@@ -1,0 +1,51 @@
+"""Telling the agent something.
+
+Messages are Python literals, one a line. The hook imports nothing that is not built in: that keeps a rank's start fast,
+and no file of the user's can shadow it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_DEEPEST = 60
+
+
+class Channel:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.pid = os.getpid()
+        self._path = os.path.join(folder, f"tell-{os.environ['RANK']}")
+
+    def tell(self, kind: str, **fields: object) -> None:
+        """Never raises or waits long. A forked child, such as a data loader, says nothing."""
+        if os.getpid() != self.pid:
+            return
+        data = ascii({"kind": kind, "pid": self.pid, "at": time.monotonic(), **fields}).encode() + b"\n"
+        try:
+            fd = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return
+        for _ in range(200):
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                time.sleep(0.005)
+            except OSError:
+                break
+            if not data:
+                break
+        os.close(fd)
+
+
+def frames(frame: FrameType | None, most: int = _DEEPEST) -> list[tuple[str, int, str]]:
+    found: list[tuple[str, int, str]] = []
+    while frame and len(found) < most:
+        found.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return found

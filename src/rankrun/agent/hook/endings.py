@@ -1,0 +1,95 @@
+"""Reporting a rank's first error when it happens, which can be long before the rank exits and after others have."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+
+from .channel import Channel, frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_LONGEST = 16_000
+
+
+class Endings:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._reported = self._exiting = False
+        self._next_hook = sys.excepthook
+        sys.excepthook = self._excepthook
+        atexit.register(self._exit)
+
+    def before_joining_threads(self, threading: Any) -> None:
+        """Python waits for other threads before it runs atexit, and may wait for ever."""
+        getattr(threading, "_register_atexit", lambda function: None)(self._exit)
+
+    def watch_process_group(self, c10d: Any) -> None:
+        """A rank that closes the group in a `finally` makes the others fail before its own exception is seen."""
+        import functools
+
+        destroy = getattr(c10d, "destroy_process_group", None)
+        if destroy is None:
+            return
+
+        @functools.wraps(destroy)
+        def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
+            if not any(group is not None for group in (*args, *kwargs.values())):
+                error = sys.exc_info()[1]
+                if error is not None and not (isinstance(error, SystemExit) and not error.code):
+                    self._tell_error(error, uncaught=False)
+                self._channel.tell("left", frames=frames(sys._getframe(1)))
+            return destroy(*args, **kwargs)
+
+        c10d.destroy_process_group = destroy_process_group
+
+    def _excepthook(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._report_uncaught()
+        self._next_hook(kind, error, traceback)
+
+    def _exit(self) -> None:
+        if not self._exiting:
+            self._exiting = True
+            self._report_uncaught()  # the script may have replaced sys.excepthook
+            self._channel.tell("exiting", failed=self._reported)
+
+    def _report_uncaught(self) -> None:
+        """Only one that got to the top counts: programs call the excepthook to log, and pytest sets last_value."""
+        error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        if error is None or self._reported or sys.flags.inspect:
+            return
+        top = traceback and traceback.tb_frame
+        if not top or (top.f_globals.get("__name__"), top.f_code.co_name) in _TOPS:
+            self._reported = True
+            self._tell_error(error, uncaught=True)
+
+    def _tell_error(self, error: BaseException, uncaught: bool) -> None:
+        import time
+
+        at = time.monotonic()
+        try:
+            import traceback
+
+            stack = [
+                (f.f_code.co_filename, n or 0, f.f_code.co_name) for f, n in traceback.walk_tb(error.__traceback__)
+            ]
+            whole = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            message = str(error)
+        except Exception:
+            stack, whole, message = [], "", ""
+        code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        self._channel.tell(
+            "raised",
+            at=at,
+            uncaught=uncaught,
+            type=type(error).__name__,
+            message=message[:2000],
+            traceback=whole if len(whole) < _LONGEST else f"{whole[: _LONGEST // 2]}\n...\n{whole[-_LONGEST // 2 :]}",
+            frames=stack[::-1][:60],
+            code=int(code) & 255 or 1,
+        )
+
+
+_TOPS = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))

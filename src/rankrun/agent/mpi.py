@@ -1,0 +1,109 @@
+"""Letting the real mpirun wire up ranks that the agent starts and supervises as it does any others.
+
+mpirun runs on the first node. Its "ssh" is a shim that has another node's agent start the daemon, and its "ranks" are
+shims that pass on the MPI environment. A rank's shim is let go only if the rank exits with 0, so mpirun never starts a
+teardown of its own after a failure.
+"""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import shlex
+import socket
+import sys
+from contextlib import suppress
+from typing import Callable
+
+from rankrun.agent import hook
+from rankrun.agent.spawn import Launch, spawn
+from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.wire import messages as m
+
+_MPI_PREFIXES = ("OMPI_", "OPAL_", "PMIX_", "PRTE_", "PMI_", "MPI_", "MPIR_", "MPICH_", "HYDRA_", "I_MPI_")
+_MOST_WORDS = 16_000
+PMI_FD = 3
+
+
+class MpiBridge:
+    def __init__(
+        self,
+        loop: Loop,
+        link: Link,
+        scratch: str,
+        program: m.Program,
+        start_rank: Callable[[int, dict[str, str], int | None], None],
+    ) -> None:
+        self._loop, self._link, self._program, self._start_rank = loop, link, program, start_rank
+        self._shims: dict[int, socket.socket] = {}
+        self._logins: list[socket.socket] = []
+        self._mpirun = 0
+        self._said = ""
+        self._output = -1
+        script, self._shim = os.path.join(scratch, "mpi_shim.py"), os.path.join(scratch, "mpi-shim")
+        hook.write(script, hook.source("rankrun.agent.mpi_shim"))
+        hook.write(self._shim, f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", script])} "$@"\n')
+        os.chmod(self._shim, 0o700)
+        self._server = socket.socket(socket.AF_UNIX)
+        os.chdir(scratch)
+        self._server.bind("mpi.socket")
+        os.chdir("/")
+        self._server.listen(1024)
+        loop.on_readable(self._server.fileno(), self._accept)
+
+    def run(self, order: m.RunMpi) -> None:
+        argv = [word.replace(m.MPI_SHIM, self._shim) for word in order.argv]
+        # Two names, because MPICH copies the first node's whole environment over the others'.
+        env = {**self._program.env, "RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM": self._shim}
+        read_end, write_end = os.pipe()
+        null = os.open(os.devnull, os.O_RDONLY)
+        pid = spawn(Launch(argv[0], argv, self._program.cwd, env, None), (null, write_end, write_end))
+        os.close(null)
+        os.close(write_end)
+        os.set_blocking(read_end, False)
+        self._output, self._mpirun = read_end, pid if order.is_mpirun else 0
+        self._loop.on_readable(read_end, self._read)
+
+    def rank_exited(self, rank: int, code: int) -> None:
+        if code == 0 and rank in self._shims:
+            self._shims.pop(rank).close()
+
+    def child_exited(self, pid: int, code: int) -> None:
+        if pid == self._mpirun:
+            self._read()
+            self._link.send(m.MpiEnded(code, self._said.strip().splitlines()[-30:]))
+
+    def close(self) -> None:
+        for connection in (*self._shims.values(), *self._logins):
+            connection.close()
+
+    def _read(self) -> None:
+        with suppress(OSError):
+            if words := os.read(self._output, 1 << 16).decode(errors="replace"):
+                if len(self._said) < _MOST_WORDS:
+                    self._said += words[:_MOST_WORDS]
+                    self._link.send(m.Notice(words[:_MOST_WORDS]))
+            else:
+                self._loop.on_readable(self._output, None)
+
+    def _accept(self) -> None:
+        connection, descriptors = self._server.accept()[0], array.array("i")
+        with suppress(OSError, ValueError, KeyError):
+            connection.settimeout(2)
+            for *_, data in connection.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)[1]:
+                descriptors.frombytes(data)
+            with connection.makefile("rb") as said:
+                words, env = json.loads(said.readline())
+            if words:  # as ssh: options, a host, a command
+                host, *command = words[next(i for i, word in enumerate(words) if not word.startswith("-")) :]
+                self._logins.append(connection)
+                self._link.send(m.MpiLogin(host, " ".join(command)))
+                return
+            rank = int(env.get("OMPI_COMM_WORLD_RANK") or env["PMI_RANK"])
+            own = {name: value for name, value in env.items() if name.startswith(_MPI_PREFIXES)}
+            self._shims[rank] = connection
+            self._start_rank(
+                rank, {**own, "PMI_FD": str(PMI_FD)} if descriptors else own, next(iter(descriptors), None)
+            )

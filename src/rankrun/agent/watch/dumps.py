@@ -1,0 +1,59 @@
+"""Reading what faulthandler, py-spy and PyTorch's flight recorder write."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from rankrun.wire.evidence import Collective, Frame, Thread
+
+_FRAME = re.compile(r'^ +File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
+
+
+def faulthandler_threads(dump: str) -> list[Thread]:
+    """The thread that crashed first, if it runs Python; then the main one, which faulthandler writes last."""
+    pieces = re.split(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", dump, flags=re.MULTILINE)
+    threads = []
+    for title, body in reversed(list(zip(pieces[1::2], pieces[2::2]))):
+        frames = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(body)]
+        if frames and "/_rankrun_hook/answers.py" not in frames[-1].file:
+            threads.append(Thread("crashed" if title == "Current thread" else "thread", frames))
+    return sorted(threads, key=lambda thread: thread.name != "crashed")
+
+
+def py_spy_threads(dump: str, pid: int) -> list[Thread]:
+    try:
+        listed = sorted(json.loads(dump), key=lambda thread: thread.get("os_thread_id") != pid)
+        threads = [
+            Thread(
+                str(thread.get("thread_name")), [Frame(f["filename"], f["line"], f["name"]) for f in thread["frames"]]
+            )
+            for thread in listed
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return []
+    threads = [thread for thread in threads if thread.frames and "/_rankrun_hook/" not in thread.frames[-1].file]
+    return sorted(threads, key=lambda thread: thread.name != "MainThread")
+
+
+def collective(entry: str) -> Collective | None:
+    """From the text of one entry, and whatever follows it."""
+    try:
+        fields = json.JSONDecoder().raw_decode(entry)[0]
+        name = re.sub(r"^\w+:_?", "", fields["profiling_name"])
+        number = int(fields["p2p_seq_id" if fields.get("is_p2p") else "collective_seq_id"])
+        pending = not fields["retired"] and fields.get("state") != "completed"
+        return Collective(
+            name, number, str(fields["process_group"][0]), str(fields.get("input_sizes", ""))[:80], pending
+        )
+    except (ValueError, TypeError, KeyError, IndexError):
+        return None
+
+
+def counts(statuses: list[str]) -> tuple[int, int]:
+    """Collectives begun and completed, over all groups."""
+    text = "".join(statuses)
+    begun, completed = (
+        re.findall(rf'"last_{what}_collective":"?(\d{{1,18}})', text) for what in ("enqueued", "completed")
+    )
+    return sum(map(int, begun)), sum(map(int, completed))

@@ -1,0 +1,144 @@
+"""The agent's end of one rank's hook."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rankrun.agent import linux, processes
+from rankrun.agent.watch import dumps, sources
+from rankrun.agent.watch.sources import Sources
+from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.wire import messages as m
+from rankrun.wire.codec import Malformed, load
+from rankrun.wire.evidence import Collective, Sample, Thread
+
+# A Python under a wrapper may fail without the rank failing. One that then cannot even exit is another matter.
+_STUCK_EXIT = 1.0
+
+
+class Hooked(NamedTuple):
+    process: processes.Process
+    thread: int
+    signal: int
+
+
+class Insight:
+    def __init__(self, loop: Loop, link: Link, folder: str | None, rank: int, files: Sources) -> None:
+        self.pid = 0  # of the rank's own process
+        self.doomed = self.mpi = False
+        self.bytes = 0  # that passed between us, which are no sign of the rank's progress
+        self.threads: list[Thread] | None = None  # the answer to `ask_for_stacks`
+        self.collective: Collective | None = None
+        self._loop, self._link, self._folder, self._rank, self._files = loop, link, folder or "", rank, files
+        self._hooked: list[Hooked] = []
+        self._exiting: set[int] = set()
+        self._progress: dict[str, Any] = {}
+        self._unanswered = 0
+        self._buffer = b""
+        self._fd = -1
+        if folder:
+            with suppress(OSError):
+                os.mkfifo(path := os.path.join(folder, f"tell-{rank}"), 0o600)
+                self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+                loop.on_readable(self._fd, self.read)
+
+    @property
+    def python(self) -> Hooked | None:
+        """Under a wrapper there can be several. The one started last is the one that does the work."""
+        self._hooked = [hooked for hooked in self._hooked if hooked.process.alive()]
+        return max(self._hooked, key=lambda hooked: hooked.process.born, default=None)
+
+    @property
+    def exiting(self) -> bool:
+        return bool(self.python and self.python.process.pid in self._exiting)
+
+    def completed(self, sample: Sample) -> Sample:
+        """With what the hook answered last time; and asks again."""
+        if self.python is None:
+            return sample
+        if self._unanswered == 0:
+            self._ask(b"p")
+        self._unanswered += 1
+        sample = sample._replace(answers=self._unanswered <= 1, **self._progress)
+        return sample if sample.answers else sample._replace(moved=False)
+
+    def ask_for_stacks(self) -> None:
+        self.threads = None
+        self._ask(b"s")
+
+    def force_stacks(self) -> None:
+        if python := self.python:
+            with suppress(OSError):
+                os.truncate(self._path(python, "dump"), 0)
+                linux.signal_thread(python.process.pid, python.thread, python.signal)
+
+    def forced_stacks(self) -> list[Thread]:
+        with suppress(OSError):
+            if python := self.python:
+                with open(self._path(python, "dump"), errors="replace") as file:
+                    return dumps.faulthandler_threads(file.read(1 << 18))
+        return []
+
+    def read(self) -> None:
+        with suppress(OSError):
+            while data := os.read(self._fd, 1 << 16):
+                self.bytes += len(data)
+                self._buffer += data
+        *lines, self._buffer = self._buffer.split(b"\n")
+        for line in lines:
+            from ast import literal_eval
+
+            with suppress(ValueError, SyntaxError, TypeError, KeyError, Malformed):  # two writers at once
+                self._receive(literal_eval(line.decode()))
+
+    def _path(self, python: Hooked, kind: str) -> str:
+        return os.path.join(self._folder, f"{python.process.pid}.{kind}")
+
+    def _ask(self, question: bytes) -> None:
+        if python := self.python:
+            with suppress(OSError):
+                fd = os.open(self._path(python, "ask"), os.O_WRONLY | os.O_NONBLOCK)
+                try:
+                    os.write(fd, question)
+                finally:
+                    os.close(fd)
+
+    def _receive(self, said: dict[str, Any]) -> None:
+        kind, pid = said["kind"], said["pid"]
+        frames = self._files.frames(said.get("frames", []))
+        if kind == "hello" and (process := processes.inspect(pid)):
+            self._hooked = [hooked for hooked in self._hooked if hooked.process.pid != pid]  # it ran exec
+            self._hooked.append(Hooked(process, said["thread"], said["signal"]))
+            self._unanswered, self._progress = 0, {}
+        elif kind == "bye":
+            self._hooked = [hooked for hooked in self._hooked if hooked.process.pid != pid]
+        elif kind == "progress":
+            begun, completed = dumps.counts(said["status"])
+            self._unanswered, self.mpi = 0, said["mpi"]
+            self._progress = {
+                "moved": said["moved"],
+                "modules": said["modules"],
+                "collectives": begun,
+                "completed": completed,
+                "waiting": begun > completed or bool(sources.communication_call(frames, self.mpi)),
+                "debugger": sources.in_debugger(frames),
+            }
+        elif kind == "stacks":
+            self.threads = [Thread(str(name), self._files.frames(raw)) for name, raw in said["threads"]]
+            self.collective = dumps.collective(said["collective"])
+        elif kind == "raised":
+            self._link.send(load(m.Raised, {**said, "rank": self._rank, "frames": []})._replace(frames=frames))
+        elif kind == "left":
+            self._link.send(m.Left(self._rank, said["at"], frames))
+        elif kind == "exiting":
+            self._exiting.add(pid)
+            if said["failed"] and (process := processes.inspect(pid)):
+                self._loop.after(0 if pid == self.pid else _STUCK_EXIT, lambda: self._doom(process))
+
+    def _doom(self, process: processes.Process) -> None:
+        if process.alive():
+            self.doomed = True
+            self._link.send(m.Doomed(self._rank))

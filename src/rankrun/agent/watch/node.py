@@ -1,0 +1,113 @@
+"""The node's memory, throttling and GPU use, kept track of so that a death can be explained."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections import deque
+from contextlib import suppress
+
+from rankrun.agent import cgroups
+from rankrun.agent.probes import detach, files
+from rankrun.reactor.loop import Loop
+from rankrun.wire.evidence import Memory
+
+# A loader's death takes a few seconds to become its rank's.
+_RECENT = 15.0
+_NO_LIMIT = 1 << 60
+
+
+class NodeGauges:
+    def __init__(self) -> None:
+        self._memory, self._cpu = cgroups.folders("memory"), cgroups.folders("cpu")
+        self._kills = self._oom_kills()
+        self._unclaimed: list[float] = []  # when each kill was noticed
+        self._shm_free: deque[int] = deque(maxlen=3)
+        self._shm_size: int | None = None
+        self._periods = self._throttling()
+
+    def update(self) -> None:
+        kills = self._oom_kills()
+        if kills is not None and self._kills is not None:
+            self._unclaimed += [time.monotonic()] * min(1000, kills - self._kills)
+        self._kills = kills
+        self._unclaimed = [when for when in self._unclaimed if time.monotonic() - when < _RECENT]
+        with suppress(OSError):
+            shm = os.statvfs("/dev/shm")
+            self._shm_size = shm.f_blocks * shm.f_frsize or None
+            self._shm_free.append(shm.f_bavail * shm.f_frsize)
+
+    def throttled(self) -> float:
+        """The share of periods since the last call in which the quota ran out."""
+        before, self._periods = self._periods, self._throttling()
+        shares = [(now[1] - old[1]) / (now[0] - old[0]) for old, now in zip(before, self._periods) if now[0] > old[0]]
+        return max(shares, default=0.0)
+
+    def memory(self, rank_peak: int) -> Memory:
+        self.update()
+        limit = peak = None
+        for folder in self._memory:
+            own = files.read_int(f"{folder}/memory.max") or files.read_int(f"{folder}/memory.limit_in_bytes")
+            if own and own < (limit or _NO_LIMIT):
+                limit = own
+                peak = files.read_int(f"{folder}/memory.peak") or files.read_int(f"{folder}/memory.max_usage_in_bytes")
+        limit = limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        killed = None if self._kills is None else bool(self._unclaimed)
+        return Memory(killed, limit, peak, rank_peak, self._shm_size, min(self._shm_free, default=None))
+
+    def _oom_kills(self) -> int | None:
+        """In our own cgroup, where a kill is counted whichever limit caused it; failing that, on the whole machine."""
+        own = [f"{folder}/memory.{name}" for folder in self._memory[:1] for name in ("events", "oom_control")]
+        counts = (_field(files.read(path), "oom_kill") for path in (*own, "/proc/vmstat"))
+        return next((count for count in counts if count is not None), None)
+
+    def _throttling(self) -> list[tuple[int, int]]:
+        stats = (files.read(f"{folder}/cpu.stat") for folder in self._cpu)
+        return [(_field(stat, "nr_periods") or 0, _field(stat, "nr_throttled") or 0) for stat in stats]
+
+
+def _field(content: str | None, name: str) -> int | None:
+    match = re.search(rf"^{name} (\d+)", content or "", re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+class GpuUse:
+    """Asks NVML from a child, since a sick driver hangs whoever calls it."""
+
+    def __init__(self, loop: Loop, interval: float) -> None:
+        self.by_uuid: dict[str, int] = {}
+        self._loop = loop
+        self._fd, write_end = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                detach(write_end)
+                _report_use(interval)
+            finally:
+                os._exit(0)
+        os.close(write_end)
+        loop.on_readable(self._fd, self._read)
+
+    def _read(self) -> None:
+        data = os.read(self._fd, 1 << 16)
+        self.by_uuid = {}
+        with suppress(ValueError, IndexError):
+            self.by_uuid = json.loads(data.splitlines()[-1])
+        if not data:
+            self._loop.on_readable(self._fd, None)
+
+
+def _report_use(interval: float) -> None:
+    import pynvml as nvml
+
+    nvml.nvmlInit()
+    while True:
+        use = {}
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                use[nvml.nvmlDeviceGetUUID(handle)] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        os.write(3, json.dumps(use).encode() + b"\n")
+        time.sleep(interval)

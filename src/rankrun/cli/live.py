@@ -1,0 +1,50 @@
+"""Asking a running job something, through its run directory."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Any
+
+from rankrun.errors import UsageError
+from rankrun.record import layout
+from rankrun.record.reader import Run
+
+POLL = 0.1
+_PATIENCE = 20.0
+
+
+class Ended(Exception):
+    """The job is not running."""
+
+
+def send(run: Run, request: str, **fields: Any) -> None:
+    line = json.dumps({"format": layout.FORMAT, "request": request, "host": os.uname().nodename, **fields}) + "\n"
+    if run.info.get("controller") is False:
+        raise UsageError(f"{run.id} is controlled from another node. Run this where that node's run directory is seen.")
+    if run.status() != "running":
+        raise Ended
+    try:
+        with open(os.path.join(run.directory, layout.REQUESTS), "a") as file:
+            file.write(line)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {run.directory}: {error.strerror}. Only a job's owner can reach it."
+        ) from None
+
+
+def ask(run: Run, request: str, answer: str) -> dict[str, Any]:
+    """The first answer that is written after the request. The two machines' clocks are never compared."""
+    before = run.document(answer).get("time")
+    send(run, request)
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        os.listdir(run.directory)  # makes NFS look again
+        document = run.document(answer)
+        if document.get("time") != before:
+            return document
+        if run.status() != "running":
+            raise Ended
+        time.sleep(POLL)
+    raise UsageError(f"{run.id} did not answer in {_PATIENCE:g} s. Is it still starting, or paused with Ctrl-Z?")

@@ -1,0 +1,52 @@
+"""rankrun report"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from rankrun import text
+from rankrun.cli import reporting
+from rankrun.diagnose import verdict
+from rankrun.errors import UsageError
+from rankrun.record import layout, reader
+
+
+def main(words: list[str]) -> int:
+    parser = reporting.Parser("report", "Give a job's verdict again, from its run directory.")
+    where = "write one self-contained page (default: report.html in the run directory)"
+    parser.add_argument("--html", nargs="?", const="", metavar="FILE", help=where)
+    options = parser.parse_args(words)
+    log_dir = reporting.log_dir(options)
+    if options.html and not options.run and (os.path.isdir(options.html) or os.path.isdir(f"{log_dir}/{options.html}")):
+        options.run, options.html = options.html, ""  # rankrun report --html RUN
+    run = reader.find(log_dir, options.run)
+    result = _verdict(run)
+    if options.html is not None:
+        from rankrun.cli import page
+
+        path = options.html or os.path.join(run.directory, "report.html")
+        try:
+            with open(path, "w", encoding="utf-8", errors="replace") as file:
+                file.write(page.render(run, result))
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}. Name another file with --html FILE.") from None
+        print(f"rankrun: wrote {path}", file=sys.stderr)
+    if options.json:
+        print(json.dumps(result.report, indent=2))
+    elif options.html is None:
+        print(text.printable(result.text))
+    return 0
+
+
+def _verdict(run: reader.Run) -> verdict.Verdict:
+    unfinished = "running" if run.status() == "running" else "abandoned"
+    events = run.lines(layout.EVENTS) or [{"event": "launch", "time": run.started, "at": 0}]
+    for event in events:
+        if event["event"] == "outcome":  # a joined node's record: the controller has the evidence
+            return verdict.Verdict(event["exit_code"], event["text"], event["report"])
+    stored = run.document(layout.REPORT)
+    if stored.get("text") and events[-1]["event"] != "end":  # the disk was full for a while
+        return verdict.Verdict(stored["exit_code"], stored["text"], stored)
+    return verdict.judge(run.id, events, unfinished)

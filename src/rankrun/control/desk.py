@@ -1,0 +1,132 @@
+"""Serving `rankrun top`, `stacks` and `stop`, and keeping samples for the report.
+
+Requests come through a file in the run directory, so they work from any machine that sees it and for its owner alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, Callable
+
+from rankrun.control.session import Session
+from rankrun.control.watch import Watch
+from rankrun.diagnose.progress import Track
+from rankrun.record import layout
+from rankrun.wire.codec import dump
+from rankrun.wire.messages import Output
+
+_POLL = 0.25
+_TOP_LASTS = 10.0
+# Up to this many ranks, each has its own line in the report's plots. Beyond it, each node has.
+_PLOTTED_RANKS = 16
+
+
+class Desk:
+    def __init__(self, session: Session, stop: Callable[[str, bool], object]) -> None:
+        self.watch: Watch | None = None  # once the ranks have started
+        self._session, self._stop = session, stop
+        self._last_output: dict[int, bytes] = {}
+        self._began = time.monotonic()
+        self._watched_until = self._next_sample = 0.0
+
+    def open(self) -> None:
+        recorder = self._session.recorder
+        if recorder.directory:
+            recorder.append(layout.REQUESTS, {"format": layout.FORMAT, "request": "none"})
+            path = os.path.join(recorder.directory, layout.REQUESTS)
+            threading.Thread(target=self._listen, args=(path,), daemon=True).start()
+            self._session.loop.every(1, self._tick)
+
+    def saw(self, output: Output) -> None:
+        if output.data:
+            self._last_output[output.rank] = output.data[-300:]
+
+    def _listen(self, path: str) -> None:
+        """Opened each time, which is what makes NFS show another machine's writes."""
+        offset = 0
+        while True:
+            time.sleep(_POLL)
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(offset)
+                for line in (line for line in file if line.endswith(b"\n")):
+                    offset += len(line)
+                    with suppress(ValueError):
+                        self._session.loop.post(functools.partial(self._serve, json.loads(line)))
+
+    def _serve(self, request: Any) -> None:
+        kind = request.get("request") if isinstance(request, dict) else None
+        if kind == "stop":
+            self._stop(str(request.get("host")), bool(request.get("kill")))
+        elif self.watch is None:
+            self._session.loop.after(_POLL, lambda: self._serve(request))
+        elif kind == "top":
+            self._watched_until = time.monotonic() + _TOP_LASTS
+            self._store(layout.STATUS, self._status(self.watch))
+        elif kind == "stacks":
+            finished = self.watch.finished
+            self.watch.inspect(
+                lambda stacks: self._store(layout.STACKS, {"stacks": dump(stacks), "finished": finished})
+            )
+
+    def _store(self, name: str, document: dict[str, Any]) -> None:
+        recorder = self._session.recorder
+        recorder.store(name, recorder.scrubber.document({"format": layout.FORMAT, "time": time.time(), **document}))
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if self.watch is None:
+            return
+        if now < self._watched_until:
+            self._store(layout.STATUS, self._status(self.watch))
+        if now >= self._next_sample:  # ever more seldom, so that a month's samples stay a few thousand
+            self._next_sample = now + (now - self._began) / 200
+            self._keep_sample(self.watch)
+
+    def _keep_sample(self, watch: Watch) -> None:
+        series = defaultdict(list)
+        for rank, track in watch.progress.tracks.items():
+            if track.sample:
+                node = watch.nodes[rank]
+                series[f"{node}:{rank}" if len(watch.nodes) <= _PLOTTED_RANKS else node].append(_figures(track))
+        means = {
+            name: {key: round(sum(row[key] or 0 for row in rows) / len(rows), 2) for key in rows[0]}
+            for name, rows in series.items()
+        }
+        self._session.recorder.append(layout.SAMPLES, {"format": layout.FORMAT, "time": time.time(), "series": means})
+
+    def _status(self, watch: Watch) -> dict[str, Any]:
+        rows = []
+        for rank, node in watch.nodes.items():
+            track = watch.progress.tracks.get(rank)
+            last = self._last_output.get(rank, b"").rstrip().rpartition(b"\n")[2].decode(errors="replace")
+            row = {"rank": rank, "node": node, "state": _state(track), **_figures(track or Track(0))}
+            rows.append({**row, "throttled": watch.throttled.get(node, 0.0), "last_line": last})
+        seconds = time.monotonic() - self._began
+        return {"seconds": seconds, "stalled": watch.stalled, "straggler": watch.progress.straggler(), "ranks": rows}
+
+
+def _figures(track: Track) -> dict[str, float | None]:
+    sample = track.sample
+    return {
+        "cpu": track.cpu,
+        "memory": sample.memory if sample else 0,
+        "gpu": sample.gpu if sample else None,
+        "collectives_per_second": track.collective_rate,
+        "waiting": track.waiting,
+    }
+
+
+def _state(track: Track | None) -> str:
+    if track is None or track.sample is None:
+        return "starting" if track else "exited"
+    sample = track.sample
+    if sample.debugger:
+        return "debugger"
+    usual = "waiting" if sample.waiting else "running" if track.cpu > 0.05 or sample.state == "R" else "idle"
+    return {"T": "stopped", "t": "debugger", "D": "in kernel"}.get(sample.state, usual)

@@ -1,0 +1,334 @@
+"""The catalogue of known errors. Fragments are short and matched without regard to case, as wording changes.
+
+A ROOT is a fault of the rank that prints it. An ECHO follows from a failure elsewhere, and a TIMEOUT from waiting for
+a rank that never came. A SHARED error is a fault between ranks: an echo if any failed before, and never the printer's
+alone. The first match wins, so wrappers such as ncclSystemError take the class of the text inside them.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+ROOT, ECHO, TIMEOUT, SHARED = "root", "echo", "timeout", "shared"
+
+
+class Signature(NamedTuple):
+    id: str
+    role: str
+    pattern: str
+    cause: str
+    remedy: str = ""
+
+
+_GONE = "another rank went away"
+_LATE = "it waited for a rank that never came"
+_MEMLOCK = "Make the hard memlock limit unlimited inside the job; rankrun plan shows the one that ranks get."
+_SHM = "Enlarge /dev/shm (--shm-size for a container), or use fewer loader workers or smaller batches."
+
+CATALOGUE = (
+    # What only ever follows from something else comes first: a rank that timed out may go on to print anything.
+    Signature("nccl.timeout", TIMEOUT, r"Watchdog caught collective operation timeout", _LATE),
+    Signature(
+        "gloo.timeout", TIMEOUT, r"Timed out waiting \d+ms for (recv|send)|failed to pass monitoredBarrier", _LATE
+    ),
+    Signature(
+        "c10d.missing-ranks", TIMEOUT, r"waiting for clients\.|store based barrier|wait timeout after \d+ms", _LATE
+    ),
+    Signature("horovod.stall", TIMEOUT, r"One or more tensors were submitted to be", _LATE),
+    Signature(
+        "gloo.peer-closed",
+        ECHO,
+        r"Connection closed by peer|gloo.*(Connection reset by peer|Broken pipe|closed)",
+        _GONE,
+    ),
+    Signature("gloo.peer-aborted", ECHO, r"Application timeout caused pair closure", _GONE),
+    Signature("nccl.peer-closed", ECHO, r"Connection closed by remote peer|NCCL communicator was aborted", _GONE),
+    Signature(
+        "c10d.store-gone",
+        ECHO,
+        r'ailed to recv, got 0 bytes|check the "should dump" flag|DistNetworkError: '
+        r"(Broken pipe|Connection reset)",
+        "rank 0, which holds the store, went away",
+    ),
+    Signature("horovod.shut-down", ECHO, r"Horovod has been shut down", _GONE),
+    Signature(
+        "mpi.peer-gone",
+        ECHO,
+        r"lost communication with a remote daemon|MPI_ERR_PROC_(ABORTED|FAILED)|"
+        r"mca_btl_tcp.*(Connection reset|Broken pipe)|failed to read from remote process",
+        _GONE,
+    ),
+    Signature("jax.peer-gone", ECHO, r"another task died|detected fatal errors.*coordinat", _GONE),
+    Signature("cuda.absurd-allocation", ECHO, r"more than 1EB", "it read garbage from a failed collective"),
+    Signature(
+        "cuda.out-of-memory",
+        ROOT,
+        r"(CUDA|HIP)( error:)? out of memory|OOM when allocating tensor",
+        "the GPU's memory is full",
+        "Use a smaller batch, sharding or activation checkpointing, and look for leftover processes in nvidia-smi.",
+    ),
+    Signature(
+        "cuda.assert",
+        ROOT,
+        r"device-side assert triggered",
+        "most often a label or token index is out of range",
+        "Run again with -x CUDA_LAUNCH_BLOCKING=1 to get the true line, and check that rank's batch.",
+    ),
+    Signature(
+        "cuda.illegal-access",
+        ROOT,
+        r"illegal memory access was encountered",
+        "a kernel went out of bounds",
+        "Run again with -x CUDA_LAUNCH_BLOCKING=1. If it keeps to one GPU, look for Xid in dmesg.",
+    ),
+    Signature(
+        "cuda.no-such-device",
+        ROOT,
+        r"invalid device ordinal",
+        "there are more ranks than visible GPUs",
+        "Use --nproc-per-node gpu; under Slurm, ask for --gpus-per-node and not --gpus-per-task.",
+    ),
+    Signature(
+        "cuda.ecc",
+        ROOT,
+        r"uncorrectable ECC error",
+        "the GPU's memory is faulty",
+        "Leave the node out with --exclude, and have the GPU reset or replaced.",
+    ),
+    Signature(
+        "cuda.nvlink",
+        ROOT,
+        r"uncorrectable NVLink error",
+        "an NVLink or its switch is faulty",
+        "Leave the node out with --exclude, and look for Xid in its dmesg.",
+    ),
+    Signature(
+        "cuda.fabric-manager",
+        ROOT,
+        r"system not yet initialized",
+        "Fabric Manager is stopped or mismatched",
+        "Have the nvidia-fabricmanager that matches the driver started.",
+    ),
+    Signature(
+        "cuda.old-driver",
+        ROOT,
+        r"CUDA driver version is insufficient|NVIDIA driver on your system is too old",
+        "the driver is older than this CUDA, or is not in the container",
+        "Use a build for an older CUDA or a newer driver, and start containers with GPU access.",
+    ),
+    Signature(
+        "nccl.port-flap",
+        ROOT,
+        r"Got async event : port error",
+        "an RDMA link of this node went down",
+        "Check its cable and error counters, or use --exclude.",
+    ),
+    Signature("nccl.memlock", ROOT, r"Call to ibv_(reg_mr|create_qp)\w* failed", "locked memory ran out", _MEMLOCK),
+    Signature(
+        "nccl.gid",
+        ROOT,
+        r"Call to ibv_modify_qp failed(?!.*retrying)",
+        "the RoCE GID is wrong",
+        "Unset NCCL_IB_GID_INDEX, and see what rankrun plan says.",
+    ),
+    Signature(
+        "nccl.shm", ROOT, r"creating shared memory segment|failed to extend /dev/shm/nccl", "/dev/shm is full", _SHM
+    ),
+    Signature(
+        "nccl.no-interface",
+        ROOT,
+        r"no socket interface found|is neither AF_INET",
+        "NCCL_SOCKET_IFNAME matches nothing there",
+        "Unset it.",
+    ),
+    Signature(
+        "nccl.nvls",
+        ROOT,
+        r"Failed to bind NVLink SHARP",
+        "Fabric Manager or an NVSwitch is in a bad state",
+        "Have the node repaired. Until then, pass -x NCCL_NVLS_ENABLE=0.",
+    ),
+    Signature(
+        "nccl.shared-gpu",
+        SHARED,
+        r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
+        "two ranks chose one GPU",
+        "Call torch.cuda.set_device with LOCAL_RANK before the first collective.",
+    ),
+    Signature(
+        "nccl.versions",
+        SHARED,
+        r"Mismatched NCCL version",
+        "nodes load different builds of NCCL",
+        "Use one environment on all nodes.",
+    ),
+    Signature(
+        "nccl.retries",
+        SHARED,
+        r"Got completion from peer",
+        "a peer died, a link is bad, or RoCE is set up wrongly",
+        "Look for the peer that all reports name. For brief outages, raise NCCL_IB_TIMEOUT.",
+    ),
+    Signature(
+        "nccl.connect",
+        SHARED,
+        r"socketStartConnect: Connect to|exceeded error retry count",
+        "NCCL could not reach a peer",
+        "Check the firewall for the address shown, or choose another --network.",
+    ),
+    Signature("nccl.remote", ECHO, r"ncclRemoteError|remote process exited or there was a network error", _GONE),
+    Signature(
+        "gloo.connect",
+        SHARED,
+        r"connectFullMesh failed|Gloo context initialization failed",
+        "Gloo could not connect the ranks",
+        "Check the firewall, or choose another --network.",
+    ),
+    Signature(
+        "gloo.no-interface",
+        ROOT,
+        r"Unable to find address for:",
+        "GLOO_SOCKET_IFNAME is no interface there",
+        "Unset it.",
+    ),
+    Signature(
+        "gloo.families",
+        SHARED,
+        r"ss1\.ss_family == ss2\.ss_family",
+        "some ranks chose IPv4 and others IPv6",
+        "Choose one subnet with --network.",
+    ),
+    Signature(
+        "gloo.size-mismatch",
+        SHARED,
+        r"op\.preamble\.length <= op\.nbytes|data size doesn't match expected",
+        "ranks passed different sizes to one collective",
+        "Run again with -x TORCH_DISTRIBUTED_DEBUG=DETAIL.",
+    ),
+    Signature(
+        "c10d.port-taken",
+        ROOT,
+        r"server socket has failed to listen|EADDRINUSE",
+        "the port is taken",
+        "Let the script use MASTER_PORT as rankrun sets it.",
+    ),
+    Signature(
+        "c10d.no-store",
+        SHARED,
+        r"client socket has (timed out|failed to connect)",
+        "rank 0's store was not reached",
+        "See what rank 0 was doing, then check the firewall.",
+    ),
+    Signature(
+        "ddp.unused-parameters",
+        ROOT,
+        r"Expected to have finished reduction in the prior iteration",
+        "some parameters got no gradient",
+        "Freeze them, or pass find_unused_parameters=True.",
+    ),
+    Signature(
+        "ddp.different-models",
+        SHARED,
+        r"DDP expects same model across all ranks",
+        "the ranks built different models",
+        "Look for code that depends on the rank before the model is wrapped.",
+    ),
+    Signature(
+        "mpi.slots", ROOT, r"There are not enough slots available", "mpirun was given too few slots", "Add slots."
+    ),
+    Signature(
+        "mpi.shared-address",
+        SHARED,
+        r"received unexpected process identifier",
+        "nodes share an address",
+        "Unset OMPI_MCA_btl_tcp_if_include and _exclude, and rankrun chooses.",
+    ),
+    Signature(
+        "mpi.truncated",
+        SHARED,
+        r"MPI_ERR_TRUNCATE|Message truncated",
+        "ranks passed different sizes to one call",
+        "Compare the buffers of the sender and the receiver.",
+    ),
+    Signature(
+        "ucx.memlock",
+        ROOT,
+        r"ibv_create_cq\(.*Cannot allocate memory|Please set max locked memory",
+        "locked memory ran out",
+        _MEMLOCK,
+    ),
+    Signature(
+        "ucx.unreachable",
+        SHARED,
+        r"Destination is unreachable",
+        "two ranks have no transport in common",
+        "Unset UCX_TLS and UCX_NET_DEVICES.",
+    ),
+    Signature(
+        "loader.bus-error",
+        ROOT,
+        r"bus error encountered in worker|killed by signal: Bus error|unable to "
+        r"(allocate shared memory|write to file </torch_)",
+        "a data loader ran out of shared memory",
+        _SHM,
+    ),
+    Signature(
+        "loader.killed",
+        ROOT,
+        r"is killed by signal: Killed",
+        "a data loader was killed with SIGKILL",
+        "That is usually for memory: use fewer workers, or a smaller prefetch_factor.",
+    ),
+    Signature(
+        "loader.died",
+        ROOT,
+        r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)",
+        "a data loader died",
+        "Run with num_workers=0 to see its error.",
+    ),
+    Signature(
+        "system.descriptors",
+        ROOT,
+        r"received 0 items of ancdata|Too many open files",
+        "it ran out of descriptors",
+        "Have the hard nofile limit raised, or use PyTorch's file_system sharing strategy.",
+    ),
+    Signature(
+        "system.threads",
+        ROOT,
+        r"libgomp: Thread creation failed",
+        "it may not start more threads",
+        "Lower --threads, or have the process limit raised.",
+    ),
+    Signature("system.disk-full", ROOT, r"No space left on device|Disk quota exceeded", "a disk is full", "Make room."),
+    Signature(
+        "library.symbol",
+        ROOT,
+        r"(Error|error):.*undefined symbol:",
+        "a library is not the one it was built for",
+        "Look for an older copy on LD_LIBRARY_PATH, or rebuild the extension.",
+    ),
+    Signature(
+        "library.libstdc++",
+        ROOT,
+        r"GLIBCXX_[\d.]+' not found",
+        "an old C++ runtime was loaded first",
+        "Update libstdc++, or put the newer one first on LD_LIBRARY_PATH.",
+    ),
+    Signature(
+        "library.missing",
+        ROOT,
+        r"(ImportError|OSError|shared libraries):.*cannot open shared object file",
+        "a library is missing on that node",
+        "Install it there, or add its folder to LD_LIBRARY_PATH.",
+    ),
+)
+
+# Lines that look like causes and are not.
+_NOISE = r"errno: 97|libnccl-net.*cannot open|NET/IB : No device found"
+
+
+def recognise(said: str) -> Signature | None:
+    said = "\n".join(line for line in said.splitlines() if not re.search(_NOISE, line))
+    return next((entry for entry in CATALOGUE if said and re.search(entry.pattern, said, re.IGNORECASE)), None)

@@ -1,0 +1,84 @@
+"""What agents learn about running and dying ranks. Times are on the node's monotonic clock."""
+
+from typing import NamedTuple, Optional
+
+_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/_rankrun_hook/")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+    @property
+    def in_library(self) -> bool:
+        return self.file.startswith("<frozen") or any(mark in self.file for mark in _LIBRARY_MARKS)
+
+    @property
+    def place(self) -> str:
+        return f"{self.function}, {self.file.rpartition('/')[2]}:{self.line}"
+
+
+def own_frame(frames: list[Frame]) -> Optional[Frame]:
+    """The innermost that is the user's, else the innermost. Stacks are always listed innermost first."""
+    return next((frame for frame in frames if not frame.in_library), frames[0] if frames else None)
+
+
+class Thread(NamedTuple):
+    name: str
+    frames: list[Frame]
+
+
+class Collective(NamedTuple):
+    name: str
+    number: int  # within its group
+    group: str
+    sizes: str
+    pending: bool
+
+
+class Stack(NamedTuple):
+    rank: int
+    state: str  # as in ps
+    threads: list[Thread] = []  # the main one first
+    collective: Optional[Collective] = None  # the first that has not completed, else the last
+    call: str = ""  # the communication call that the main thread is in
+    polling: bool = False  # the main thread is in a loop that does nothing but test a condition
+    holds_gil: bool = False
+    exiting: bool = False  # its script has ended
+    kernel: str = ""  # where it sleeps in the kernel
+
+    @property
+    def frames(self) -> list[Frame]:
+        return self.threads[0].frames if self.threads else []
+
+
+class Sample(NamedTuple):
+    """A rank with everything that it started. Counts are since it began."""
+
+    rank: int
+    state: str
+    cpu: float  # seconds
+    memory: int
+    io: int  # bytes, apart from its console output
+    gpu: Optional[int] = None  # per cent
+    # The rest comes from the hook.
+    answers: Optional[bool] = None  # None: it has no hook
+    moved: bool = True  # the main thread has run Python code since the last sample
+    waiting: bool = False
+    debugger: bool = False
+    modules: int = 0
+    collectives: int = 0  # begun
+    completed: int = 0
+
+
+class Memory(NamedTuple):
+    """The state of a node when a rank died."""
+
+    oom_kill: Optional[bool] = None  # whether the kernel has just killed for memory; None if it cannot be known
+    limit: Optional[int] = None
+    peak: Optional[int] = None
+    rank_peak: int = 0
+    shm_size: Optional[int] = None
+    shm_least_free: Optional[int] = None  # lately
