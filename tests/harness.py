@@ -142,7 +142,7 @@ class Job:
 
     def finish(self, status=0):
         wait_until(lambda: self.process.poll() is not None, self.__str__)
-        assert self.process.returncode == status, str(self)
+        assert status in (None, self.process.returncode), str(self)
         assert "rankrun/" not in "".join(line for line in self.err.splitlines() if line.startswith("  File")), str(self)
         return self
 

@@ -36,9 +36,10 @@ class Host:
             ["unshare", *spaces, "sh", "-ec", _BOOT, "boot", name, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env={"PATH": PATH},
         )
-        assert self._holder.stdout.readline() == b"up\n", f"host {name} did not boot"
+        assert self._holder.stdout.readline() == b"up\n", self._holder.stderr.read()
         [self.pid] = children(self._holder.pid)
         self._space = os.readlink(f"/proc/{self.pid}/ns/pid")
 
@@ -65,6 +66,9 @@ class Host:
                     if command and command != "cat" and not command.startswith(("catatonit", "sshd")):
                         found[int(entry.name)] = command
         return found
+
+    def sshd(self):
+        return next(pid for pid in children(self.pid) if Path(f"/proc/{pid}/comm").read_text() == "sshd\n")
 
     def agent(self):
         """The pids of its keeper and its worker."""

@@ -19,4 +19,5 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = inde
 int nvmlDeviceGetName(long handle, char *name, unsigned size) { snprintf(name, size, "Stand-in"); return SUCCESS; }
 int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-%ld", handle); return SUCCESS; }
 int nvmlDeviceGetPciInfo_v3(long handle, struct pci *pci) { sprintf(pci->bus_id, "00000000:F%ld:00.0", handle); return SUCCESS; }
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) { rates[0] = 20 * handle; return SUCCESS; }
 int nvmlDeviceGetMigMode(long handle, unsigned *current, unsigned *pending) { return NOT_SUPPORTED; }

@@ -56,7 +56,9 @@ class Rank:
         at = time.monotonic()
         self.insight.read()
         self.drain()
-        exited = m.Exited(self.rank, code, at, self.stopped, self.forced)
+        exited = m.Exited(self.rank, code, at, self.stopped, self.forced, self.insight.ended_abruptly)
+        if code:
+            self.insight.report_failed_script()
         if not code or self.forced:
             return exited
         stdout, stderr = self._streams

@@ -19,6 +19,13 @@ class Launch(NamedTuple):
     cpus: list[int] | None
 
 
+def raise_limits() -> None:
+    """Soft ones to the hard ones, for this process and those that it starts."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+
+
 def spawn(launch: Launch, streams: tuple[int, ...]) -> int:
     """Returns the pid. If the program cannot be run, the child says why on its stderr and exits as a shell would."""
     parent = os.getpid()
@@ -48,9 +55,6 @@ def _become(parent: int, launch: Launch, streams: tuple[int, ...]) -> NoReturn:
         for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-            with suppress(ValueError, OSError):
-                resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
         os.chdir(launch.cwd)

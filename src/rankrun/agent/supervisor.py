@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rankrun.agent import commands, hook, processes
 from rankrun.agent.capture import Capture, open_pipe, open_terminal
 from rankrun.agent.rank import Rank
-from rankrun.agent.spawn import Launch, spawn
+from rankrun.agent.spawn import Launch, raise_limits, spawn
 from rankrun.agent.watch.insight import Insight
 from rankrun.agent.watch.observer import Observer
 from rankrun.reactor.link import Link
@@ -80,6 +80,7 @@ class Supervisor:
         loop.on_signal(signal.SIGCHLD, lambda _: self._reap())
 
     def start(self, program: m.Program, order: m.Start) -> None:
+        raise_limits()
         env = {name: value for name, value in program.env.items() if name not in order.unset}
         program = program._replace(env=env)
         self.observer = Observer(self._loop, self._link, self._running.values(), program, order)
@@ -169,6 +170,8 @@ class Supervisor:
             return
         tree = processes.Tree()
         for rank in self._running.values():
+            if rank.insight.exiting:
+                rank.insight.report_failed_script()
             if rank.insight.doomed:
                 self._stop_when_idle(rank, number, None)
             else:

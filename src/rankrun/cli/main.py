@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -17,6 +18,7 @@ RESERVED = ("doctor", "check", "setup", "submit")
 
 def main() -> int:
     _fill_closed_streams()
+    gc.set_threshold(50_000)  # collecting while modules load finds nothing, and takes a tenth of the start-up
     words = sys.argv[1:]
     try:
         if words[:1] in (["--version"], ["-V"]):
@@ -28,6 +30,7 @@ def main() -> int:
         status: int = importlib.import_module(f"rankrun.cli.{command}").main(words)
         if sys.stdout:
             sys.stdout.flush()
+        gc.freeze()  # and so would the last collections
         return status
     except UsageError as error:
         from rankrun.text import printable

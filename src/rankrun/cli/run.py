@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from rankrun.cli import jobspec
-from rankrun.control.launch import launch
+from rankrun.cluster import child
 from rankrun.errors import UsageError
 
 _USAGE = "rankrun [run] [OPTIONS] PROGRAM [ARGS...]"
@@ -26,7 +25,12 @@ other commands, each with its own --help:
 
 
 def main(words: list[str]) -> int:
-    choices, program = jobspec.read(words, (), _USAGE, _DESCRIPTION)
-    if not program:
-        raise UsageError("no program was given. Try rankrun -np 2 train.py, or see rankrun --help.")
-    return launch(*jobspec.build(choices, program, os.environ))
+    # Only a guess, since the options are not parsed yet. A wrong one costs a little time or an idle process.
+    with child.head_start(wanted=not any(word.startswith(("-H", "--host", "-h")) for word in words)):
+        from rankrun.cli import jobspec
+        from rankrun.control.launch import launch
+
+        choices, program = jobspec.read(words, (), _USAGE, _DESCRIPTION)
+        if not program:
+            raise UsageError("no program was given. Try rankrun -np 2 train.py, or see rankrun --help.")
+        return launch(*jobspec.build(choices, program, os.environ))

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import json
 import os
 import sys
 
@@ -38,13 +37,14 @@ _TRAVELLING = ("agent", "reactor", "wire")
 def local_command() -> list[str]:
     """On this machine the agent is imported from where it is installed, which spares compiling it."""
     folders = [os.path.dirname(path) for path in (_PACKAGE, _nvml_path()) if path]
-    code = "import sys;sys.path+=sys.argv[2:];from rankrun.agent.main import main;main()"
+    code = "import gc,sys;gc.set_threshold(50000);sys.path+=sys.argv[2:];from rankrun.agent.main import main;main()"
     return [sys.executable, *_FLAGS, "-c", code, "rankrun-agent", *dict.fromkeys(folders)]
 
 
 @functools.cache
 def payload() -> bytes:
     """What to send once READY has been seen."""
+    import json
     import zlib
 
     sources = {"rankrun/__init__.py": ""}

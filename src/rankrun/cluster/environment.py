@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankrun.cluster import child
 from rankrun.spec import JobSpec
 from rankrun.wire.messages import Program
 
@@ -28,13 +29,8 @@ _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "DBUS_", "SUDO_", "VSCODE_", "SLURM_"
 DEVICE_MASKS = tuple(f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "NVIDIA", "HIP", "ROCR"))
 
 
-def for_agent(spec: JobSpec) -> dict[str, str]:
-    """The environment of a process that rankrun starts on this machine."""
-    return {name: value for name, value in spec.env.items() if name != "RANKRUN_TOKEN"}
-
-
 def program(spec: JobSpec, remote: bool) -> Program:
-    env = for_agent(spec)
+    env = child.environment()
     if remote:
         env = {
             name: value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Callable
 
-from rankrun.cluster import bootstrap, environment, ssh
+from rankrun.cluster import bootstrap, child, ssh
 from rankrun.cluster.process import AgentProcess
 from rankrun.plan.model import Finding
 from rankrun.reactor.loop import Loop
@@ -28,7 +28,6 @@ class Launcher:
     ) -> None:
         self.processes: list[AgentProcess] = []
         self._loop, self._spec = loop, spec
-        self._env = environment.for_agent(spec)
         self._on_ready, self._on_failure = on_ready, on_failure
         self._queue = deque((host, 0) for host in hosts)
         self._connecting: set[AgentProcess] = set()
@@ -58,7 +57,6 @@ class Launcher:
 
     def _start(self, host: Host, tries: int) -> None:
         local = ssh.is_this_machine(host, self._spec.ssh)
-        argv = bootstrap.local_command() if local else ssh.command(host, self._spec.ssh)
 
         def ready(process: AgentProcess) -> None:
             self._release(process)
@@ -81,13 +79,14 @@ class Launcher:
                 self._on_failure(ssh.explain(host.name, said))
 
         try:
-            process = AgentProcess(self._loop, argv, self._env, ready, failed)
+            started = child.local_agent() if local else child.Child(ssh.command(host, self._spec.ssh))
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             fix = "Install the OpenSSH client." if missing else "Raise this machine's limits (ulimit -n and -u)."
-            message = f"cannot run {argv[0]} on the launching machine: {error.strerror}"
+            message = f"cannot run {'the agent' if local else 'ssh'} on the launching machine: {error.strerror}"
             self._on_failure(Finding("ssh.no-client", "error", [host.name], message, fix))
             return
+        process = AgentProcess(self._loop, started, ready, failed)
         self.processes.append(process)
         self._latest[host.name] = process
         self._connecting.add(process)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-import socket
 import subprocess
 from contextlib import suppress
 from typing import Callable
 
 from rankrun import text
 from rankrun.cluster import bootstrap
+from rankrun.cluster.child import Child
 from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop
 from rankrun.wire.messages import Hello
@@ -24,36 +24,17 @@ class AgentProcess:
     def __init__(
         self,
         loop: Loop,
-        argv: list[str],
-        env: dict[str, str],
+        child: Child,
         on_ready: Callable[[AgentProcess], object],
         on_failure: Callable[[AgentProcess], object],
     ) -> None:
         self._loop, self._on_ready = loop, on_ready
         self._stdout = self._stderr = b""
         self._greeted = False
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._errors, errors_end = os.pipe()
-            try:
-                # In a session of its own, so that Ctrl-C reaches only us and ranks get it once, from their agent.
-                self._process = subprocess.Popen(
-                    argv,
-                    stdin=theirs.fileno(),
-                    stdout=theirs.fileno(),
-                    stderr=errors_end,
-                    env=env,
-                    start_new_session=True,
-                )
-            except OSError:
-                os.close(self._errors)
-                raise
-            finally:
-                os.close(errors_end)
-            fd = ours.detach()
+        self._process, self._errors = child.process, child.errors
         os.set_blocking(self._errors, False)
         loop.on_readable(self._errors, self._read_errors)
-        self.link = Link(loop, fd, fd)
+        self.link = Link(loop, child.link, child.link)
         self.link.on_noise = self._noise
         self.link.on_packet = self._first_packet
         self.link.on_close = lambda _: self.when_ended(lambda: on_failure(self))

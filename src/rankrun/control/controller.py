@@ -109,7 +109,7 @@ class Controller:
             self._announce(findings.line(finding, len(plan.nodes)))
         placement = {node.name: [node.ranks[0].rank, len(node.ranks)] for node in plan.nodes}
         logs = directory and os.path.abspath(layout.attempt(directory, 0))
-        self._event("start", world_size=plan.world_size, nodes=placement, logs=logs)
+        self._event("start", world_size=plan.world_size, nodes=placement, logs=logs, mpi=bool(plan.mpirun))
         nodes = {rank.rank: node.name for node in plan.nodes for rank in node.ranks}
         self._watch = self._desk.watch = Watch(session, self._fleet, nodes, self._announce, self._event)
         self._fleet.ping()  # while the nodes are idle, for a good reading of their clocks

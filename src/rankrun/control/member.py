@@ -10,7 +10,7 @@ import re
 import signal
 
 from rankrun import text
-from rankrun.cluster import bootstrap, environment, join
+from rankrun.cluster import child, environment, join
 from rankrun.cluster.process import AgentProcess, end_all
 from rankrun.control.session import Session, hostname
 from rankrun.control.stdin import StdinFeed
@@ -37,8 +37,7 @@ class Member:
         self._ranks: list[int] = []
         self._stdin: StdinFeed | None = None
         self._ready = self._prepared = self._finished = self._paused = False
-        env = environment.for_agent(self._spec)
-        self._agent = AgentProcess(self._loop, bootstrap.local_command(), env, self._agent_ready, self._agent_ended)
+        self._agent = AgentProcess(self._loop, child.local_agent(), self._agent_ready, self._agent_ended)
 
     def run(self) -> int:
         self._session.on_signals(self._signalled)

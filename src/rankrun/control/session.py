@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import resource
 import signal
-from contextlib import suppress
 from typing import Callable
 
+from rankrun.agent.spawn import raise_limits
 from rankrun.diagnose.verdict import Verdict
 from rankrun.reactor.loop import Loop
 from rankrun.record import layout
@@ -19,7 +18,7 @@ from rankrun.wire.messages import Output
 
 class Session:
     def __init__(self, spec: JobSpec) -> None:
-        _raise_descriptor_limit()
+        raise_limits()  # each node takes two descriptors
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.spec = spec
         self.loop = Loop()
@@ -56,10 +55,3 @@ class Session:
 
 def hostname() -> str:
     return os.uname().nodename.partition(".")[0] or "localhost"
-
-
-def _raise_descriptor_limit() -> None:
-    """A node takes two descriptors."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -105,7 +105,7 @@ class Watch:
         now, spec = time.monotonic(), self._session.spec
         if not self._timer.callback or not snapshot or len(snapshot) < len(self.progress.tracks):
             return  # a silent node is for --node-timeout to judge
-        seconds = now - self.progress.stalled_since(snapshot)
+        seconds = now - self.progress.stalled_since(snapshot, now)
         if seconds < shortest:
             self._suspected, self._next_look = False, now + max(shortest - seconds, shortest / 4)
             self._recovered()

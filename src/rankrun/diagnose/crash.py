@@ -13,7 +13,7 @@ from rankrun import errors, text
 from rankrun.diagnose import failures, stacks
 from rankrun.diagnose.cause import Cause
 from rankrun.diagnose.failures import Event, Failure
-from rankrun.diagnose.signatures import ECHO, ROOT, SHARED, TIMEOUT
+from rankrun.diagnose.signatures import ECHO, MPI_ABORTED, ROOT, SHARED, TIMEOUT
 from rankrun.wire.codec import load
 from rankrun.wire.evidence import Frame, Stack, own_frame
 
@@ -22,6 +22,7 @@ _EXIT_LAG = 1.0
 # A scheduler's signal reaches the ranks, the agents and us within this time.
 _SWEEP = 2.0
 
+_LOST, _LOST_ALONE = "then lost their connection", "then lost its connection"
 _NO_ONE = "The evidence does not single out one rank."
 _SAME_STEPS = "Give every rank the same number of steps, and end with a barrier."
 
@@ -48,6 +49,17 @@ class History:
             if closing and first is not None and not self._went_on(rank, closing.at):
                 found[rank] = closing
         self.failures = sorted(filter(None, found.values()), key=lambda failure: failure.at)
+        if any(event.get("mpi") for event in self.of["start"]):
+            self._see_mpi_aborts()
+
+    def _see_mpi_aborts(self) -> None:
+        """When a rank dies or leaves without finalizing, Open MPI makes the others exit, silently."""
+        deaths = [failure.at for failure in self.failures[:1]]
+        deaths += [event["at"] for event in self.of["exit"] if event["abrupt"] and not event["code"]]
+        for index, failure in enumerate(self.failures):
+            bare = failure.kind == "exit" and not failure.signature and self.exits.get(failure.rank, {}).get("abrupt")
+            if bare and min(deaths) < failure.at:
+                self.failures[index] = failure._replace(signature=MPI_ABORTED)
 
     def _went_on(self, rank: int, since: float) -> bool:
         return any(event["rank"] == rank and event["at"] > since for event in self.of["rejoined"])
@@ -56,7 +68,7 @@ class History:
         return f"{self.nodes.get(rank, '?')}:{rank}"
 
     def leavers(self, before: float) -> dict[int, Event]:
-        """Ranks with no error that closed their process group or exited with 0, each with its earliest such event."""
+        """Ranks with no error that closed their process group or exited with 0."""
         failed = {failure.rank for failure in self.failures}
         closed = [
             e for e in self.of["left"] if e["at"] - e["slack"] <= before and not self._went_on(e["rank"], e["at"])
@@ -222,7 +234,7 @@ def aftermath(history: History, cause: Cause) -> list[str]:
         if failure.rank in told or (cause.rank is None and failure.rank == cause.log_of):
             continue
         if failure.role in (ECHO, SHARED):
-            fates["then lost the connection"].append(failure.rank)
+            fates[_LOST].append(failure.rank)
         elif failure.role == TIMEOUT:
             fates["timed out"].append(failure.rank)
         elif failure.at - failure.slack <= history.teardown and cause.kind not in (
@@ -236,7 +248,7 @@ def aftermath(history: History, cause: Cause) -> list[str]:
         if event["forced"]:
             fates["did not stop in time, so rankrun used SIGKILL"].append(rank)
     lines = [
-        f"{text.ranks(ranks)} {fate.replace('the connection', 'its connection' if len(ranks) == 1 else 'their connection')}"
+        f"{text.ranks(ranks)} {_LOST_ALONE if fate == _LOST and len(ranks) == 1 else fate}"
         for fate, ranks in fates.items()
     ]
     lines = lines[:4] + [f"and {len(lines) - 4} more kinds of failure"] * (len(lines) > 4)

@@ -62,8 +62,7 @@ def of_rank(raised: list[Event], doomed: bool, exited: Event | None) -> Failure 
     failed = bool(exited and exited["code"] and not exited["forced"])
     memory = load(Memory, exited["memory"]) if exited else Memory()
     uncaught = next((event for event in reversed(raised) if event["uncaught"]), None)
-    # Under a wrapper, an earlier Python's exception may have been shrugged off.
-    if uncaught and (doomed or (exited and failed and exited["code"] > 0 and exited["at"] - uncaught["at"] < _FRESH)):
+    if uncaught and doomed:
         earlier = (
             event for event in raised if (event["type"], event["message"]) == (uncaught["type"], uncaught["message"])
         )
@@ -129,7 +128,7 @@ def _exit(event: Event, memory: Memory) -> Failure | None:
         remedy = _NATIVE if number in _CRASHES else "The signal did not come from rankrun."
         failure = failure._replace(kind="signal", what=what, frame=own_frame(frames), evidence=evidence, remedy=remedy)
         failure = failure._replace(details={"signal": text.signal_name(number)})
-    elif printed := _printed_exception(fresh):
+    elif (recorded or code == 1) and (printed := _printed_exception(fresh)):
         failure = failure._replace(kind="exception", what=f"raised {printed[0]}", frame=printed[1])
     return _explained(failure, memory, bus_error=number == signal.SIGBUS)
 

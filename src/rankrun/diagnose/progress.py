@@ -49,16 +49,14 @@ class Track:
             self.moved = now
         if sample.answers is not False:
             self.answered = now
-        return (
-            (sample.collectives, sample.completed) != (old.collectives, old.completed)
-            or sample.debugger
-            or sample.state == "t"
-        )
+        counted = any(getattr(sample, name) != getattr(old, name) for name in ("collectives", "completed", "mpi_calls"))
+        return counted or sample.debugger or sample.state == "t"
 
 
 class Progress:
     def __init__(self, ranks: range, now: float) -> None:
         self.tracks = {rank: Track(now) for rank in ranks}
+        self._ranks = len(ranks)
         self.alive = now  # when a collective last began or ended, a rank exited, or someone was in a debugger
 
     def add(self, sample: Sample, node_time: float, now: float) -> None:
@@ -69,9 +67,12 @@ class Progress:
         self.tracks.pop(rank, None)
         self.alive = now
 
-    def stalled_since(self, snapshot: list[Stack]) -> float:
+    def stalled_since(self, snapshot: list[Stack], now: float) -> float:
         """The last time at which, given these stacks, anything may have advanced."""
         someone_waits = any(map(stacks.waits, snapshot))
+        working = [stack for stack in snapshot if not stack.exiting]
+        if 0 < len(working) < self._ranks and not someone_waits and all(stack.state not in "TD" for stack in working):
+            return now  # others have finished, and the last may take as long as they need
         return max([self.alive, *(self._last_advance(s, someone_waits) for s in snapshot if s.rank in self.tracks)])
 
     def _last_advance(self, stack: Stack, someone_waits: bool) -> float:

@@ -325,6 +325,9 @@ CATALOGUE = (
     ),
 )
 
+# Known by its timing, since it prints nothing.
+MPI_ABORTED = Signature("mpi.aborted", ECHO, "", _GONE)
+
 # Lines that look like causes and are not.
 _NOISE = r"errno: 97|libnccl-net.*cannot open|NET/IB : No device found"
 

@@ -71,6 +71,7 @@ class Sample(NamedTuple):
     modules: int = 0
     collectives: int = 0  # begun
     completed: int = 0
+    mpi_calls: int = 0  # rises when an idle rank is seen to make one
 
 
 class Memory(NamedTuple):

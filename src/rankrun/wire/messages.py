@@ -206,6 +206,7 @@ class Exited(NamedTuple):
     at: float
     stopped: bool = False  # it had been told to stop
     forced: bool = False  # it was killed by us
+    abrupt: bool = False  # a Python rank that skipped Python's shutdown
     last_lines: list[str] = []
     quiet_for: float = 0  # seconds since the last of those
     error_file: str = ""  # what torch's @record wrote

@@ -14,13 +14,13 @@ import os
 import sys
 
 from .channel import Channel, frames
+from .main_thread import MainThread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 DUMP = _signal.SIGRTMAX - 2
-_TICK = _signal.SIGRTMAX - 3
 _MOST_THREADS = 24
 _ENTRY = '{"collective_seq_id"'
 
@@ -30,11 +30,7 @@ class Answers:
         self._channel = channel
         self._main = _thread.get_ident()
         self._collective: tuple[list[str], str] = [], ""
-        # A pretended signal, whose handler empties this, shows whether the main thread has run any Python code since.
-        # The handler is a C method, so that debuggers, profilers and compilers never see a frame of ours.
-        self._unmoved: dict[int, bool] = {}
-        self._handler = self._unmoved.pop
-        _signal.signal(_TICK, self._handler)
+        self._signs = MainThread()
 
         stem = os.path.join(channel.folder, str(channel.pid))
         os.mkfifo(stem + ".ask", 0o600)
@@ -64,17 +60,15 @@ class Answers:
         self._channel.tell("bye")
 
     def _progress(self) -> None:
-        moved = _TICK not in self._unmoved
-        if sys.version_info >= (3, 10) and _signal.getsignal(_TICK) is self._handler:
-            self._unmoved[_TICK] = True
-            _thread.interrupt_main(_TICK)
+        mpi = "mpi4py.MPI" in sys.modules
         self._channel.tell(
             "progress",
-            moved=moved,
+            moved=self._signs.moved(),
+            lines=self._signs.lines_run_while_idle() if mpi else [],
             modules=len(sys.modules),
             frames=frames(sys._current_frames().get(self._main), 12),
             status=_recorders(includeCollectives=False),
-            mpi="mpi4py.MPI" in sys.modules,
+            mpi=mpi,
         )
 
     def _stacks(self) -> None:

@@ -18,6 +18,7 @@ class Endings:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._reported = self._exiting = False
+        self._last_exit: SystemExit | None = None
         self._next_hook = sys.excepthook
         sys.excepthook = self._excepthook
         atexit.register(self._exit)
@@ -45,6 +46,28 @@ class Endings:
 
         c10d.destroy_process_group = destroy_process_group
 
+    def watch_sys_exit(self, mpi: Any) -> None:
+        """Under MPI, a rank that calls sys.exit(1) then waits in MPI_Finalize for ranks that wait for it."""
+
+        def exit(status: Any = None, /) -> None:
+            self._last_exit = SystemExit(status)
+            raise self._last_exit
+
+        sys.exit = exit  # type: ignore[assignment]
+
+    def _report_sys_exit(self) -> None:
+        """Only if it is what ended the script, whose outermost frame then never got to its return."""
+        error = self._last_exit
+        if error is None or not error.code or error.__traceback__ is None or self._reported:
+            return
+        from opcode import opname
+
+        top = error.__traceback__.tb_frame
+        returned = opname[top.f_code.co_code[top.f_lasti]].startswith("RETURN")
+        if _is_top(top) and not returned and top.f_lineno == error.__traceback__.tb_lineno:
+            self._reported = True
+            self._tell_error(error, uncaught=True)
+
     def _excepthook(self, kind: Any, error: Any, traceback: Any) -> None:
         self._report_uncaught()
         self._next_hook(kind, error, traceback)
@@ -53,6 +76,7 @@ class Endings:
         if not self._exiting:
             self._exiting = True
             self._report_uncaught()  # the script may have replaced sys.excepthook
+            self._report_sys_exit()
             self._channel.tell("exiting", failed=self._reported)
 
     def _report_uncaught(self) -> None:
@@ -61,7 +85,7 @@ class Endings:
         if error is None or self._reported or sys.flags.inspect:
             return
         top = traceback and traceback.tb_frame
-        if not top or (top.f_globals.get("__name__"), top.f_code.co_name) in _TOPS:
+        if not top or _is_top(top):
             self._reported = True
             self._tell_error(error, uncaught=True)
 
@@ -92,4 +116,6 @@ class Endings:
         )
 
 
-_TOPS = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+def _is_top(frame: Any) -> bool:
+    place = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))

@@ -16,6 +16,7 @@ def start(folder: str) -> None:
     channel = Channel(folder)
     endings = Endings(channel)
     actions = {"jax.distributed": jax_ranks.supply, "torch.distributed.distributed_c10d": endings.watch_process_group}
+    actions["mpi4py"] = endings.watch_sys_exit
     if "threading" in sys.modules:
         endings.before_joining_threads(sys.modules["threading"])
     else:

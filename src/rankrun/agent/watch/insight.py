@@ -16,7 +16,7 @@ from rankrun.wire.codec import Malformed, load
 from rankrun.wire.evidence import Collective, Sample, Thread
 
 # A Python under a wrapper may fail without the rank failing. One that then cannot even exit is another matter.
-_STUCK_EXIT = 1.0
+_STUCK_EXIT = 5.0
 
 
 class Hooked(NamedTuple):
@@ -34,9 +34,10 @@ class Insight:
         self.collective: Collective | None = None
         self._loop, self._link, self._folder, self._rank, self._files = loop, link, folder or "", rank, files
         self._hooked: list[Hooked] = []
+        self._seen: dict[int, bool] = {}  # every Python of this rank, in order, and whether its script failed
         self._exiting: set[int] = set()
         self._progress: dict[str, Any] = {}
-        self._unanswered = 0
+        self._unanswered = self._mpi_calls = 0
         self._buffer = b""
         self._fd = -1
         if folder:
@@ -55,6 +56,11 @@ class Insight:
     def exiting(self) -> bool:
         return bool(self.python and self.python.process.pid in self._exiting)
 
+    @property
+    def ended_abruptly(self) -> bool:
+        """Of a rank that has exited: it was a Python rank, and skipped Python's own shutdown."""
+        return bool(self._seen) and not self._exiting
+
     def completed(self, sample: Sample) -> Sample:
         """With what the hook answered last time; and asks again."""
         if self.python is None:
@@ -70,7 +76,7 @@ class Insight:
         self._ask(b"s")
 
     def force_stacks(self) -> None:
-        if python := self.python:
+        if (python := self.python) and python.process.handles(python.signal):  # the script may have reset it
             with suppress(OSError):
                 os.truncate(self._path(python, "dump"), 0)
                 linux.signal_thread(python.process.pid, python.thread, python.signal)
@@ -109,6 +115,8 @@ class Insight:
     def _receive(self, said: dict[str, Any]) -> None:
         kind, pid = said["kind"], said["pid"]
         frames = self._files.frames(said.get("frames", []))
+        if kind != "bye" and pid not in self._seen:
+            self._seen[pid] = False
         if kind == "hello" and (process := processes.inspect(pid)):
             self._hooked = [hooked for hooked in self._hooked if hooked.process.pid != pid]  # it ran exec
             self._hooked.append(Hooked(process, said["thread"], said["signal"]))
@@ -118,7 +126,11 @@ class Insight:
         elif kind == "progress":
             begun, completed = dumps.counts(said["status"])
             self._unanswered, self.mpi = 0, said["mpi"]
+            self._mpi_calls += any(
+                sources.communication_call([line], True) for line in self._files.frames(said["lines"])
+            )
             self._progress = {
+                "mpi_calls": self._mpi_calls,
                 "moved": said["moved"],
                 "modules": said["modules"],
                 "collectives": begun,
@@ -130,6 +142,7 @@ class Insight:
             self.threads = [Thread(str(name), self._files.frames(raw)) for name, raw in said["threads"]]
             self.collective = dumps.collective(said["collective"])
         elif kind == "raised":
+            self._seen[pid] |= said["uncaught"]
             self._link.send(load(m.Raised, {**said, "rank": self._rank, "frames": []})._replace(frames=frames))
         elif kind == "left":
             self._link.send(m.Left(self._rank, said["at"], frames))
@@ -140,5 +153,10 @@ class Insight:
 
     def _doom(self, process: processes.Process) -> None:
         if process.alive():
+            self.report_failed_script()
+
+    def report_failed_script(self) -> None:
+        """Call when the rank is ending for any reason. An earlier Python's exception was shrugged off."""
+        if not self.doomed and self._seen and next(reversed(self._seen.values())):
             self.doomed = True
             self._link.send(m.Doomed(self._rank))

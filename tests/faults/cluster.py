@@ -1,0 +1,39 @@
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from harness import need, wait_until
+from lab import Lab
+
+HOSTS = "n1:2,n2:1"
+NODES = ["n1", "n1", "n2"]
+MEMORY = 3 << 29
+
+
+@contextlib.contextmanager
+def limited_lab():
+    """Two hostile hosts, each with 1.5 GiB of memory and a 128 MiB /dev/shm."""
+    own = re.search(r"\d+:memory:(.*)", Path("/proc/self/cgroup").read_text())
+    parent = Path(f"/sys/fs/cgroup/memory{own[1] if own else '/none'}")
+    need(not os.access(parent, os.W_OK) and "this needs root and the v1 memory cgroup")
+    groups = []
+    try:
+        with Lab(nodes=2) as lab:
+            for name in ("n1", "n2"):
+                groups.append(parent / f"{lab.root.name}-{name}")
+                groups[-1].mkdir()
+                (groups[-1] / "memory.limit_in_bytes").write_text(str(MEMORY))
+                (groups[-1] / "memory.swappiness").write_text("0")
+                (groups[-1] / "cgroup.procs").write_text(str(lab[name].sshd()))
+                lab[name].sh("mount -o remount,size=128m /dev/shm")
+            yield lab
+    finally:
+        for group in groups:
+            wait_until(lambda group=group: not (group / "cgroup.procs").read_text())
+            group.rmdir()
+
+
+def tidy(lab):
+    for name in ("n1", "n2"):
+        lab[name].sh("rm -rf /dev/shm/*")

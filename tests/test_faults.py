@@ -1,0 +1,49 @@
+"""A slice of the fault matrix: every fault once, on lab hosts. benchmarks/fault_matrix.py draws a hundred."""
+
+import random
+
+import faults
+import lab as labs
+import pytest
+from faults.cluster import HOSTS, NODES, limited_lab, tidy
+from harness import need, need_tools
+
+# Where PyTorch makes a difference, Gloo is used. The rest run under MPI, which starts in a tenth of the time.
+WITH_GLOO = ("exception_exits_last", "abort", "exit_0", "loader_killed", "wait_for_storage", "other_collective")
+CASES = [("gloo", name) for name in WITH_GLOO]
+CASES += [("mpi", name) for name in (*faults.CRASHES, *faults.HANGS) if faults.ONLY.get(name, "mpi") == "mpi"]
+HEALTHY = [("mpi", name) for name in faults.HEALTHY]
+HEALTHY += [("gloo", name) for name in ("sleeps_between_collectives", "passes_messages", "cleans_up_after_an_error")]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    need(labs.missing())
+    need_tools("mpirun")
+    with limited_lab() as lab:
+        yield lab
+
+
+@pytest.mark.parametrize(("backend", "fault"), CASES)
+def test_the_right_rank_is_blamed(bench, cluster, backend, fault):
+    draw = random.Random(f"{backend} {fault}")
+    rank, step = draw.randrange(3), draw.randrange(1, 50)
+    tidy(cluster)
+    flags = ["-H", HOSTS, "--hang-timeout", 3, "--grace", 1, *faults.flags(backend)]
+    job = bench.start(*flags, faults.PROGRAM, backend, fault, rank, step, on=cluster["login"]).finish(None)
+    kinds, words = faults.CRASHES.get(fault) or (["hang"], faults.HANGS[fault])
+    cause, verdict = job.report["cause"], job.err[job.err.rindex("rankrun: job ") :]
+    assert (cause["node"], cause["rank"]) == (NODES[rank], rank), verdict
+    assert cause["kind"] in kinds and words in verdict, verdict
+    assert job.process.returncode == job.report["exit_code"] and (job.process.returncode == 124) == (
+        cause["kind"] == "hang"
+    )
+    assert len(verdict.splitlines()) <= 40 and verdict.endswith(f"/rank-{rank}.log\n")
+    assert "rankrun: " + bench.run("report").out == verdict
+
+
+@pytest.mark.parametrize(("backend", "behaviour"), HEALTHY)
+def test_an_awkward_but_healthy_job_raises_no_alarm(bench, cluster, backend, behaviour):
+    flags = ["-H", HOSTS, "--hang-warning", 3, *faults.flags(backend)]
+    job = bench.run(*flags, faults.PROGRAM, backend, behaviour, 1, 5, 5, on=cluster["login"])
+    assert "nothing has advanced" not in job.err

@@ -1,0 +1,176 @@
+"""Diagnosis as a function of data, for what cannot be made to happen here: NCCL, large jobs, close calls."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun.agent.watch import dumps
+from rankrun.diagnose import signatures, stacks, verdict
+from rankrun.diagnose.progress import Progress
+from rankrun.wire import messages as m
+from rankrun.wire.codec import dump
+from rankrun.wire.evidence import Collective, Frame, Sample, Stack, Thread
+
+TIMED_OUT = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=512, OpType=ALLREDUCE)"
+REMOTE = "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely."
+NODES = {rank: f"n{rank // 8}" for rank in range(64)}
+
+
+def event(kind, at, **fields):
+    return {"event": kind, "time": at, "at": at, "slack": 0.001, **fields}
+
+
+def exited(rank, at, code, said="", **fields):
+    return event("exit", at, node=NODES[rank], log=None) | dump(m.Exited(rank, code, at, last_lines=[said], **fields))
+
+
+def judge(*events):
+    start = event("start", 0, world_size=64, nodes={f"n{node}": [8 * node, 8] for node in range(8)}, logs="/logs")
+    return verdict.judge("run", [start, *events])
+
+
+def stack(rank, function="step", op=None, **fields):
+    collective = op and Collective(op, 512, "0", "[[4]]", True)
+    return Stack(
+        rank, fields.pop("state", "R"), [Thread("main", [Frame("/job/data.py", 88, function)])], collective, **fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("said", "id"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "cuda.out-of-memory"),
+        ("CUDA out of memory. Tried to allocate more than 1EB memory.", "cuda.absurd-allocation"),
+        ("watchdog thread terminated with exception: CUDA error: device-side assert triggered", "cuda.assert"),
+        ("ncclSystemError: System call failed.\nLast error:\nCall to ibv_reg_mr failed", "nccl.memlock"),
+        ("ncclInternalError\nLast error:\nNet : Connection closed by remote peer n3<4242>", "nccl.peer-closed"),
+        (f"{REMOTE}\nLast error:\nNET/IB : Got completion from peer 10.0.0.2 with error 12", "nccl.retries"),
+        ("NCCL WARN Call to ibv_modify_qp failed with 110, retrying", None),
+        ("NET/Plugin: OSError: libnccl-net.so: cannot open shared object file", None),
+        ("ImportError: libcudnn.so.9: cannot open shared object file", "library.missing"),
+        ("HorovodInternalError: Horovod has been shut down.", "horovod.shut-down"),
+        ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "loader.bus-error"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", None),  # a download, not a rank
+    ],
+)
+def test_signatures(said, id):
+    assert (signatures.recognise(said) or [None])[0] == id
+
+
+def test_every_cause_in_the_catalogue_has_a_remedy():
+    assert all(entry.remedy for entry in signatures.CATALOGUE if entry.role in (signatures.ROOT, signatures.SHARED))
+
+
+@given(st.integers(0, 63), st.randoms(use_true_random=False))
+def test_the_root_is_found_among_aborting_echoes_in_any_order(culprit, draw):
+    events = [
+        exited(rank, 1 + draw.random(), -6, draw.choice([REMOTE, TIMED_OUT])) for rank in NODES if rank != culprit
+    ]
+    events.insert(
+        draw.randrange(64), exited(culprit, 1 + draw.random(), 1, "CUDA error: uncorrectable ECC error encountered")
+    )
+    result = judge(*events)
+    assert (result.report["cause"]["rank"], result.exit_code) == (culprit, 1)
+    assert "--exclude" in result.text and len(result.text.splitlines()) < 10
+
+
+def test_echoes_shrink_to_one_line():
+    text = judge(exited(1, 1, -11), *(exited(rank, 2, -6, REMOTE) for rank in NODES if rank != 1)).text
+    assert "  ranks 0,2-63 then lost their connection\n" in text
+
+
+def test_a_lost_node_outranks_the_echoes_that_came_before_it():
+    cause = judge(
+        exited(0, 1, -6, REMOTE), event("stop", 2), event("lost", 30, node="n3", ranks=[24], reason="")
+    ).report["cause"]
+    assert (cause["kind"], cause["node"], cause["rank"]) == ("node_lost", "n3", None)
+
+
+def test_a_kill_that_is_seen_only_after_our_teardown_began_is_still_the_cause():
+    assert (
+        judge(exited(0, 1, -6, REMOTE), event("stop", 2), exited(9, 5, -9, stopped=True)).report["cause"]["rank"] == 9
+    )
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [exited(rank, 1, -6, TIMED_OUT) for rank in NODES],
+        [exited(0, 1, -6, TIMED_OUT), event("stacks", 2, stacks=dump([stack(1, "a"), stack(2, "b")]))],
+        [exited(3, 1, 0), exited(4, 1, 0), exited(0, 2, -6, REMOTE)],
+        [exited(0, 1, -6, "op.preamble.length <= op.nbytes. 16 vs 4"), exited(1, 1.1, 1, "Connection closed by peer")],
+    ],
+    ids=["all timed out", "two were late", "two left", "sizes differ"],
+)
+def test_no_rank_is_named_without_evidence(events):
+    result = judge(*events)
+    assert result.report["cause"]["rank"] is None and "does not single out" in result.text
+
+
+def test_a_close_call_is_admitted():
+    assert "either may have been first" in judge(exited(0, 1.0, 3), exited(9, 1.001, -11)).text
+
+
+def spinning_for_two_minutes(**odd):
+    """NCCL waits by spinning, with the GPU at 100%."""
+    progress = Progress(range(8), 0)
+    for now in range(1, 121):
+        for rank in range(8):
+            busy = Sample(rank, "R", now, 0, 0, gpu=100, answers=True, collectives=512, completed=511)
+            progress.add(busy._replace(**odd) if rank == 1 else busy, now, now)
+    return progress
+
+
+def test_an_nccl_stall_is_not_hidden_by_spinning_and_gpu_work_is_no_stall():
+    snapshot = [stack(1, "wait_for_storage") if rank == 1 else stack(rank, op="all_reduce") for rank in range(8)]
+    assert spinning_for_two_minutes(cpu=0, gpu=0).stalled_since(snapshot, 120) == 0
+    assert spinning_for_two_minutes(cpu=0, gpu=80).stalled_since(snapshot, 120) == 120
+    assert stacks.stall(snapshot, [], NODES).summary == (
+        "ranks 0,2-7 wait in all_reduce #512 at data.py:88; n0:1 is in wait_for_storage, data.py:88"
+    )
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "rank"),
+    [
+        ([stack(0, op="all_reduce"), stack(1, op="all_reduce")], None),
+        ([stack(0, op="all_reduce"), stack(1, op="broadcast")], None),
+        ([stack(0, op="all_reduce"), stack(1, op="broadcast"), stack(2, op="all_reduce")], 1),
+        ([stack(0, op="all_reduce"), stack(1, "a"), stack(2, "b")], None),
+        ([stack(0, op="all_reduce"), stack(1, "a"), stack(2, "b", state="D")], 2),
+        ([stack(0, "a")], 0),
+    ],
+)
+def test_the_odd_rank_is_named_only_if_there_is_one(snapshot, rank):
+    assert stacks.stall(snapshot, [], NODES).rank == rank
+
+
+def test_a_flight_recorder_entry():
+    entry = {
+        "collective_seq_id": 512,
+        "profiling_name": "nccl:_all_gather_base",
+        "process_group": ["2", "tp"],
+        "retired": False,
+    }
+    assert dumps.collective(json.dumps(entry) + '],"version":"2.10"}') == Collective(
+        "all_gather_base", 512, "2", "", True
+    )
+
+
+DUMP = """Thread 0x2 (most recent call first):
+  File "/job/io.py", line 3 in read
+Current thread 0x3 (most recent call first):
+  File "/job/net.py", line 7 in forward
+Thread 0x1 (most recent call first):
+  File "/job/train.py", line 9 in <module>
+"""
+
+
+@given(st.integers(0, len(DUMP)), st.text(max_size=3))
+def test_dumps_may_be_cut_or_damaged_anywhere(place, junk):
+    assert [thread.frames[0].function for thread in dumps.faulthandler_threads(DUMP)] == ["forward", "<module>", "read"]
+    damaged = DUMP[:place] + junk
+    assert all(frame.line in (3, 7, 9) for thread in dumps.faulthandler_threads(damaged) for frame in thread.frames)
+    assert dumps.collective(damaged) is None and dumps.py_spy_threads(damaged, 1) == []
