@@ -18,7 +18,7 @@ class Endings:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._reported = self._exiting = False
-        self._last_exit: SystemExit | None = None
+        self._last_exit: tuple[Any, Any, int, list[tuple[str, int, str]]] | None = None
         self._next_hook = sys.excepthook
         sys.excepthook = self._excepthook
         atexit.register(self._exit)
@@ -50,23 +50,24 @@ class Endings:
         """Under MPI, a rank that calls sys.exit(1) then waits in MPI_Finalize for ranks that wait for it."""
 
         def exit(status: Any = None, /) -> None:
-            self._last_exit = SystemExit(status)
-            raise self._last_exit
+            top = sys._getframe()
+            while top.f_back and not _is_top(top):
+                top = top.f_back
+            self._last_exit = status, top, top.f_lineno, frames(sys._getframe(1))
+            raise SystemExit(status)
 
         sys.exit = exit  # type: ignore[assignment]
 
     def _report_sys_exit(self) -> None:
-        """Only if it is what ended the script, whose outermost frame then never got to its return."""
-        error = self._last_exit
-        if error is None or not error.code or error.__traceback__ is None or self._reported:
+        """Only if it is what ended the script, whose outermost frame is then still in the call that led to it."""
+        if self._last_exit is None or self._reported:
             return
         from opcode import opname
 
-        top = error.__traceback__.tb_frame
-        returned = opname[top.f_code.co_code[top.f_lasti]].startswith("RETURN")
-        if _is_top(top) and not returned and top.f_lineno == error.__traceback__.tb_lineno:
+        status, top, line, stack = self._last_exit
+        if status and _is_top(top) and top.f_lineno == line and "RETURN" not in opname[top.f_code.co_code[top.f_lasti]]:
             self._reported = True
-            self._tell_error(error, uncaught=True)
+            self._tell_error(SystemExit(status), uncaught=True, called_from=stack)
 
     def _excepthook(self, kind: Any, error: Any, traceback: Any) -> None:
         self._report_uncaught()
@@ -89,7 +90,7 @@ class Endings:
             self._reported = True
             self._tell_error(error, uncaught=True)
 
-    def _tell_error(self, error: BaseException, uncaught: bool) -> None:
+    def _tell_error(self, error: BaseException, uncaught: bool, called_from: Any = None) -> None:
         import time
 
         at = time.monotonic()
@@ -111,7 +112,7 @@ class Endings:
             type=type(error).__name__,
             message=message[:2000],
             traceback=whole if len(whole) < _LONGEST else f"{whole[: _LONGEST // 2]}\n...\n{whole[-_LONGEST // 2 :]}",
-            frames=stack[::-1][:60],
+            frames=called_from or stack[::-1][:60],
             code=int(code) & 255 or 1,
         )
 
