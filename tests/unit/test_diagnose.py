@@ -118,7 +118,7 @@ def spinning_for_two_minutes(**odd):
     progress = Progress(range(8), 0)
     for now in range(1, 121):
         for rank in range(8):
-            busy = Sample(rank, "R", now, 0, 0, gpu=100, answers=True, collectives=512, completed=511)
+            busy = Sample(rank, "R", now, 0, 0, gpu=100, answers=True, moved=False, collectives=512, completed=511)
             progress.add(busy._replace(**odd) if rank == 1 else busy, now, now)
     return progress
 
@@ -174,3 +174,10 @@ def test_dumps_may_be_cut_or_damaged_anywhere(place, junk):
     damaged = DUMP[:place] + junk
     assert all(frame.line in (3, 7, 9) for thread in dumps.faulthandler_threads(damaged) for frame in thread.frames)
     assert dumps.collective(damaged) is None and dumps.py_spy_threads(damaged, 1) == []
+
+
+def test_collectives_replayed_from_a_cuda_graph_are_no_stall():
+    """They stay pending in the flight recorder for ever, but the script goes on running."""
+    snapshot = [stack(rank, op="all_reduce") for rank in range(8)]
+    assert spinning_for_two_minutes(moved=True).stalled_since(snapshot, 120) == 120
+    assert spinning_for_two_minutes().stalled_since(snapshot, 120) == 0

@@ -128,3 +128,9 @@ def test_the_manual_has_every_setting_and_finding():
     ids.update(re.findall(r'"(ssh\.[a-z-]+)"', source))
     assert len(ids) > 40
     assert not [word for word in (*ids, *names.SETTABLE) if f"`{word}`" not in manual]
+
+
+def test_the_flight_recorder_is_turned_on_for_an_older_pytorch():
+    machines = (laptop(software=software(packages={"torch": version})) for version in ("2.5.1", "2.13.0+cpu"))
+    planned = Planned(*machines)
+    assert [planned.env(node).get("TORCH_NCCL_TRACE_BUFFER_SIZE") for node in (0, 1)] == ["2000", None]

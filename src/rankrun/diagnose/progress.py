@@ -78,12 +78,12 @@ class Progress:
     def _last_advance(self, stack: Stack, someone_waits: bool) -> float:
         track = self.tracks[stack.rank]
         worked = max(track.computed, track.produced)
-        if stack.collective and stack.collective.pending:
-            return 0.0
-        if stack.call:  # blocked in one call all this time, or else making one call after another
-            return min(worked, track.moved)
         if stack.polling:
             return track.produced
+        # Blocked in one call all this time; or else making one after another that nothing counts, such as sends or
+        # the collectives of a CUDA graph.
+        if stacks.waits(stack):
+            return min(worked, track.moved)
         if someone_waits and (stack.holds_gil or stack.exiting):  # MPI_Finalize spins too
             return max(track.produced, min(worked, track.answered))
         return worked

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from rankrun.plan import gpus
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -25,6 +27,7 @@ def apply(spec: JobSpec, run_id: str, sheets: list[Sheet]) -> None:
         sheet.set("TORCHELASTIC_SIGNALS_TO_HANDLE", signals, "the signals that stop the job")
         sheet.derive("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "a failed collective ends the rank instead of hanging it")
         sheet.derive("PYTHONUNBUFFERED", "1", "lines appear when they are printed")
+        _flight_recorder(sheet)
         for rank in sheet.ranks:
             sheet.set_for(rank, "RANK", str(rank.rank), "its place in the job")
             sheet.set_for(rank, "LOCAL_RANK", str(rank.local_rank), "its place on the node")
@@ -34,6 +37,13 @@ def apply(spec: JobSpec, run_id: str, sheets: list[Sheet]) -> None:
             if sheet.facts.env.get(name, "0") != "0":
                 sheet.warn("torchrun.unsupported", f"{name} asks for a service that rankrun does not run", "Unset it.")
     _number_roles(sheets)
+
+
+def _flight_recorder(sheet: Sheet) -> None:
+    """Older releases of PyTorch have it off, and know it only by this name, of which newer ones complain."""
+    version = sheet.facts.software.packages.get("torch", "") if sheet.facts.software else ""
+    if re.match(r"2\.[2-7]\.", version):
+        sheet.derive("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000", "so that a stall's last collective can be named")
 
 
 def _number_roles(sheets: list[Sheet]) -> None:
