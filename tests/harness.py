@@ -19,7 +19,7 @@ TRAIN = str(ROOT / "examples" / "train.py")
 RANKRUN = [sys.executable, "-m", "rankrun"]
 NODE = os.uname().nodename.partition(".")[0]
 # Only a broken test waits this long.
-PATIENCE = 180
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))
 
 # Put before every test script. `hold` keeps a rank alive, and `until` waits for the test to create a file.
 PRELUDE = """\

@@ -14,6 +14,9 @@ class Host(NamedTuple):
     name: str
     slots: int | None = None
     user: str | None = None
+    cpus: int | None = None  # granted by Slurm; such a host is reached with srun
+    group: int | None = None  # its part of a heterogeneous Slurm job
+    gpus: int | None = None  # what its step must ask for
 
 
 class Ssh(NamedTuple):
@@ -33,6 +36,7 @@ class Rendezvous(NamedTuple):
     node_rank: int | None
     is_host: bool | None  # None: whichever launcher owns the address and gets the port
     token: str | None
+    one_console: bool = False  # all launchers' output ends up in one place, so only the controller speaks
 
     @property
     def endpoint(self) -> str:
@@ -75,6 +79,8 @@ class JobSpec(NamedTuple):
     hang_warning: float = 120.0  # 0: never
     hang_timeout: float = 0.0
     mpi: list[str] | None = None  # more arguments for mpirun, or None to do without it
+    requeue_on: int | None = None
+    detected: str = ""  # the scheduler's job, for the summary
     planning: bool = False  # start no rank
     config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]

@@ -33,14 +33,19 @@ def ranks(numbers: Iterable[int]) -> str:
     return f"rank{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
+def machine(name: str) -> str:
+    """A second launcher on n1 is n1#2 to the controller, and n1 to people."""
+    return name.partition("#")[0]
+
+
 def nodes(names: Iterable[str]) -> str:
     """gpu[01-16],login"""
-    distinct = list(dict.fromkeys(names))
+    distinct = list(dict.fromkeys(map(machine, names)))
     if len(distinct) <= 3:
         return ",".join(distinct)
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
-    # To ClusterShell, the punctuation of an address or of a second agent on a host means something else.
+    # To ClusterShell, the punctuation of an address means something else.
     folded = NodeSet.fromlist([name for name in distinct if _FOLDABLE.fullmatch(name)], resolver=RESOLVER_NOGROUP)
     return ",".join(filter(None, [str(folded), *(name for name in distinct if not _FOLDABLE.fullmatch(name))]))
 

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 
 from rankrun.agent import linux, processes
-from rankrun.agent.worker import Worker
+from rankrun.agent.worker import SCHEDULER_SIGNALS, Worker
 
 # How long the worker has to clean up by itself once the link is gone. It needs up to 2 s; stopped, it never will.
 _WORKER_PATIENCE = 2.2
@@ -47,7 +47,7 @@ def main() -> None:
             Worker(link_in, link_out, keeper_alive, scratch).run()
         else:
             os.close(worker_holds)
-            _keep(link_in, worker_alive)
+            _keep(link_in, worker_alive, keeper_holds)
     except Exception:
         sys.excepthook(*sys.exc_info())
         status = 1
@@ -57,7 +57,13 @@ def main() -> None:
         os._exit(status)
 
 
-def _keep(link_in: int, worker_alive: int) -> None:
+def _keep(link_in: int, worker_alive: int, to_worker: int) -> None:
+    # To a scheduler the keeper is the task, and often the only process that it signals. Python writes each signal's
+    # number to the wake-up descriptor.
+    os.set_blocking(to_worker, False)
+    signal.set_wakeup_fd(to_worker, warn_on_full_buffer=False)
+    for number in (signal.SIGTERM, *(SCHEDULER_SIGNALS if "SLURM_JOB_ID" in os.environ else ())):
+        signal.signal(number, lambda *_: None)
     watch = select.poll()
     watch.register(worker_alive, select.POLLIN)
     watch.register(link_in, select.POLLRDHUP)

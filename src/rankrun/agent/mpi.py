@@ -55,8 +55,12 @@ class MpiBridge:
 
     def run(self, order: m.RunMpi) -> None:
         argv = [word.replace(m.MPI_SHIM, self._shim) for word in order.argv]
+        # Seeing a scheduler's variables, mpirun would go by its allocation and its launcher, and not by our list.
+        env = {
+            name: value for name, value in self._program.env.items() if not name.startswith(("SLURM", "PBS_", "LSB_"))
+        }
         # Two names, because MPICH copies the first node's whole environment over the others'.
-        env = {**self._program.env, "RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM": self._shim}
+        env["RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM"] = self._shim
         read_end, write_end = os.pipe()
         null = os.open(os.devnull, os.O_RDONLY)
         pid = spawn(Launch(argv[0], argv, self._program.cwd, env, None), (null, write_end, write_end))

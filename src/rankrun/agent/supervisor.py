@@ -160,8 +160,8 @@ class Supervisor:
     def pause(self, paused: bool) -> None:
         processes.signal_descendants(signal.SIGSTOP if paused else signal.SIGCONT)
 
-    def stop(self, number: int, grace: float) -> None:
-        """Signal the ranks, kill them after `grace`, and send Stopped."""
+    def stop(self, number: int, grace: float, delivered: bool) -> None:
+        """Signal the ranks unless that has been `delivered`, kill them after `grace`, and send Stopped."""
         self._stop_ordered = True
         self._reap()  # a rank that has already ended was not stopped by us
         self._cancel_stop_timers()
@@ -172,7 +172,10 @@ class Supervisor:
         for rank in self._running.values():
             if rank.insight.exiting:
                 rank.insight.report_failed_script()
-            if rank.insight.doomed:
+            if delivered:
+                rank.stopped = True
+                self._stopping += tree.audience(rank.pid, number, fatal=True)
+            elif rank.insight.doomed:
                 self._stop_when_idle(rank, number, None)
             else:
                 self._signal(rank, number, tree)

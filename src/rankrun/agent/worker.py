@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from typing import Callable
 
 from rankrun.agent import probes
 from rankrun.agent.ports import PortClaims
@@ -16,6 +17,9 @@ from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
 from rankrun.wire.facts import Facts, Survey
 from rankrun.wire.framing import Packet
+
+SCHEDULER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_SWEEP, _SWEEP_DELAY = 3.0, 0.3
 
 
 class Worker:
@@ -29,9 +33,13 @@ class Worker:
         self._beacon: Beacon | None = None
         self._paused = self._finishing = False
         self._keeper_alive = keeper_alive
-        self._loop.on_readable(keeper_alive, self._keeper_died)
-        # A scheduler sends it to every process of the job, and the ranks must still get their grace.
-        self._loop.on_signal(signal.SIGTERM, lambda number: self._link.send(m.Signalled(number)))
+        self._loop.on_readable(keeper_alive, self._from_keeper)
+        self._loop.on_signal(signal.SIGTERM, self._signalled)
+        self._under_slurm = "SLURM_JOB_ID" in os.environ
+        self._swept: dict[int, float] = {}
+        self._reported: dict[int, float] = {}
+        for number in (signal.SIGINT, *SCHEDULER_SIGNALS) if self._under_slurm else ():
+            self._loop.on_signal(number, self._signalled)
 
     def run(self) -> None:
         link = self._link
@@ -40,9 +48,33 @@ class Worker:
         link.send(m.Finished(self._supervisor.clean_up(linger=0 if link.closed else 0.25)))
         self._loop.run_until(lambda: not link.backlog)
 
-    def _keeper_died(self) -> None:
-        self._loop.on_readable(self._keeper_alive, None)
-        self._give_up("its agent was killed")
+    def _signalled(self, number: int) -> None:
+        """Slurm signals either a step's tasks or all its processes. If this one has the signal, so have the ranks."""
+        if self._under_slurm:
+            self._swept[number] = time.monotonic()
+        if number != signal.SIGINT:  # from two sources, it would count as a second Ctrl-C
+            self._report(number)
+
+    def _report(self, number: int) -> None:
+        """Once, although the keeper and the worker may both have had it."""
+        if time.monotonic() - self._reported.get(number, -_SWEEP_DELAY) >= _SWEEP_DELAY:
+            self._reported[number] = time.monotonic()
+            self._link.send(m.Signalled(number, self._under_slurm))
+
+    def _unless_swept(self, number: int, deliver: Callable[[bool], object]) -> None:
+        def decide() -> None:
+            deliver(number in self._swept and time.monotonic() - self._swept[number] < _SWEEP)
+
+        # The controller's word can overtake Slurm's own signal.
+        self._loop.after(_SWEEP_DELAY if self._under_slurm and number != signal.SIGKILL else 0, decide)
+
+    def _from_keeper(self) -> None:
+        numbers = os.read(self._keeper_alive, 64)
+        for number in numbers:
+            self._report(number)
+        if not numbers:
+            self._loop.on_readable(self._keeper_alive, None)
+            self._give_up("its agent was killed")
 
     def _give_up(self, reason: str) -> None:
         with suppress(OSError):
@@ -76,9 +108,9 @@ class Worker:
         elif isinstance(packet, m.Input) and self._supervisor.stdin:
             self._supervisor.stdin.write(packet.data.encode("latin-1"))
         elif isinstance(packet, m.Notify):
-            self._supervisor.notify(packet.signal)
+            self._unless_swept(packet.signal, lambda had: None if had else self._supervisor.notify(packet.signal))
         elif isinstance(packet, m.Stop):
-            self._supervisor.stop(packet.signal, packet.grace)
+            self._unless_swept(packet.signal, lambda had: self._supervisor.stop(packet.signal, packet.grace, had))
         elif isinstance(packet, m.Pause):
             self._paused = packet.paused
             self._supervisor.pause(packet.paused)

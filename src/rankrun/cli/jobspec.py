@@ -11,7 +11,8 @@ from rankrun import text
 from rankrun.cli import arguments, config, torchrun
 from rankrun.cli.arguments import Choices
 from rankrun.cli.options import Option
-from rankrun.cluster import environment, hosts, ssh
+from rankrun.cluster import environment, hosts, schedulers, ssh
+from rankrun.cluster.schedulers import Allocation, Step
 from rankrun.errors import UsageError
 from rankrun.plan import placement
 from rankrun.plan.names import IDENTITY
@@ -25,6 +26,7 @@ _PLAIN = {
     "log-limit": "log_limit",
     "rdzv-id": "job_id",
     "grace": "grace",
+    "requeue-on": "requeue_on",
     "hang-warning": "hang_warning",
     "hang-timeout": "hang_timeout",
     "start-timeout": "start_timeout",
@@ -72,8 +74,31 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ("bind", "numa-binding"),
     ):
         choices.one_of(first, second)
-    listed = _hosts(choices, warnings)
-    meeting = torchrun.rendezvous(choices, env, bool(listed))
+    found = None if _says_where(choices) else schedulers.detect(env)
+    if found:
+        for name in ("hosts", "hostfile"):
+            choices.given.pop(name, None)
+    listed = _hosts(choices, warnings, found.hosts if isinstance(found, Allocation) else [])
+    meeting = torchrun.rendezvous(choices, env, bool(listed)) if not isinstance(found, Step) else found.meeting
+    task = found.task if isinstance(found, Step) else None
+    if task:
+        if choices.get("nproc-per-node", "1") != "1":
+            raise UsageError(
+                f"{choices.origin('nproc-per-node')} needs one task on each node, but SLURM_STEP_TASKS_PER_NODE is"
+                f" {env['SLURM_STEP_TASKS_PER_NODE']}. Add --ntasks-per-node=1 to srun, or let each task be one rank."
+            )
+        choices.imply("nproc-per-node", "1")
+    if isinstance(found, Step):
+        choices.imply("start-timeout", torchrun.JOIN_TIMEOUT)
+    if "requeue-on" in choices and "SLURM_JOB_ID" not in env:
+        if choices.given.pop("requeue-on").source == "flag":
+            raise UsageError("--requeue-on works only in a Slurm job. Leave it out.")
+    elif "requeue-on" in choices:
+        stopping = [
+            *choices.get("signals-to-handle", JobSpec._field_defaults["stop_signals"]),
+            choices.get("requeue-on"),
+        ]
+        choices.given["signals-to-handle"] = choices.given["requeue-on"]._replace(value=list(dict.fromkeys(stopping)))
     if choices.get("mpi") and meeting:
         raise UsageError("--mpi needs one launcher that reaches the nodes itself. Use -H or --hostfile, not --nnodes.")
     if "mpi-args" in choices and not choices.get("mpi") and choices.given["mpi-args"].source == "flag":
@@ -83,7 +108,7 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
     if "numa-binding" in choices:
         choices.given["bind"] = choices.given["numa-binding"]
     log_dir = os.path.expanduser(choices.get("log-dir", ".rankrun"))
-    node = _node_options(choices, env)
+    node = _node_options(choices, env)._replace(task=task)
     spec = JobSpec(
         argv=_command(choices, program, env),
         cwd=_directory(env),
@@ -95,10 +120,11 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         display=_display(choices, env, node.role),
         log_dir=None if log_dir == os.devnull else log_dir,
         mpi=choices.get("mpi-args", []) if choices.get("mpi") else None,
+        detected=found.name if found else "",
         config_files=choices.config_files,
         **{field: choices.get(name) for name, field in _PLAIN.items() if name in choices},
     )
-    if not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
+    if not found and not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
         for name in environment.DEVICE_MASKS:
             if name in env and name not in node.env and name != "NVIDIA_VISIBLE_DEVICES":
                 warnings.append(f"{name} describes this machine, so other nodes keep their own. To send it: -x {name}")
@@ -128,14 +154,25 @@ def _directory(env: Mapping[str, str]) -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
-def _hosts(choices: Choices, warnings: list[str]) -> list[Host]:
+def _says_where(choices: Choices) -> bool:
+    """Options that place the job beat a scheduler's variables. Hosts that are only a file's default do not."""
+    placing = ("standalone", "node-rank", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "local-addr", "facts")
+    listed = any(name in choices and choices.given[name].source == "flag" for name in ("hosts", "hostfile"))
+    return listed or choices.get("nnodes") == 1 or any(name in choices for name in placing)
+
+
+def _hosts(choices: Choices, warnings: list[str], allocated: list[Host]) -> list[Host]:
     """Only those that will get ranks."""
     meeting = ("nnodes", "node-rank", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "standalone")
     for name in ("hosts", "hostfile"):
         choices.drop_weaker(name, *meeting, *(("master-addr", "master-port") if "node-rank" in choices else ()))
     for name in meeting[1:]:
         choices.drop_weaker(name, "hosts", "hostfile")
-    if "hostfile" in choices:
+    if allocated:
+        # The scheduler's tasks are a default, not a limit: `sbatch -n1 -c8` with -np 4 is a fair request.
+        over = choices.get("np", 0) > sum(host.slots or 0 for host in allocated)
+        listed = [host._replace(slots=None) if over else host for host in allocated]
+    elif "hostfile" in choices:
         from rankrun.cluster import hostfile
 
         listed = hostfile.read(os.path.expanduser(choices.get("hostfile")))

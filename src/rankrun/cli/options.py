@@ -82,6 +82,7 @@ GROUPS = {
         Option("--node-timeout", "SECONDS", v.seconds(1), "of silence, after which a node is lost (default: 30)"),
         Option("--hang-warning", "SECONDS", v.seconds(0), "report a job stalled this long (default: 120; 0: never)"),
         Option("--hang-timeout", "SECONDS", v.seconds(0), "end a job stalled this long (default: never)"),
+        Option("--requeue-on", "SIGNAL", v.one_signal, "under Slurm: pass it on, wait for the ranks, and requeue"),
         Option("--grace --shutdown-timeout", "SECONDS", v.seconds(0), "from SIGTERM to SIGKILL (default: 30)"),
     ],
     "as in torchrun": [

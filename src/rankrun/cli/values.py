@@ -113,6 +113,13 @@ def signals(word: str) -> list[int]:
     return list(dict.fromkeys(signal.Signals[name] for name in found))
 
 
+def one_signal(word: str) -> int:
+    first, *others = signals(word)
+    if others:
+        raise ValueError("expected one signal, such as USR1")
+    return first
+
+
 def streams(word: str) -> dict[int | None, int]:
     """torchrun's --redirects and --tee."""
     word = word.replace(" ", "")

@@ -30,6 +30,7 @@ SCRIPT = (
     f'export LD_LIBRARY_PATH="$l"; try "$p"; echo {NO_PYTHON.decode()}'
 )
 
+COMMAND = ["/bin/sh", "-c", SCRIPT]
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _TRAVELLING = ("agent", "reactor", "wire")
 

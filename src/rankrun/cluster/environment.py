@@ -37,5 +37,7 @@ def program(spec: JobSpec, remote: bool) -> Program:
             for name, value in env.items()
             if name not in _LOCAL_NAMES and name not in DEVICE_MASKS and not name.startswith(_LOCAL_PREFIXES)
         }
+        # Scripts size their loaders by it, and the agent's step was started without it.
+        env.update({name: spec.env[name] for name in ("SLURM_CPUS_PER_TASK",) if spec.detected and name in spec.env})
     given = {name: variable.value for name, variable in spec.node.env.items()}
     return Program(spec.argv, spec.cwd, {**env, "PWD": spec.cwd, **given}, spec.mpi is not None)

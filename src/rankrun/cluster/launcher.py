@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Callable
 
-from rankrun.cluster import bootstrap, child, ssh
+from rankrun.cluster import bootstrap, child, schedulers, ssh
 from rankrun.cluster.process import AgentProcess
 from rankrun.plan.model import Finding
 from rankrun.reactor.loop import Loop
@@ -57,6 +57,9 @@ class Launcher:
 
     def _start(self, host: Host, tries: int) -> None:
         local = ssh.is_this_machine(host, self._spec.ssh)
+        argv = ssh.command(host, self._spec.ssh)
+        if host.cpus:
+            argv = [*schedulers.srun_command(host.name, host.group, host.gpus), *bootstrap.COMMAND]
 
         def ready(process: AgentProcess) -> None:
             self._release(process)
@@ -73,17 +76,20 @@ class Launcher:
             if local:
                 message = f"the agent did not start: {' / '.join(said.splitlines()[-3:]) or 'it said nothing'}"
                 self._on_failure(Finding("node.no-agent", "error", [host.name], message, "Reinstall rankrun."))
+            elif host.cpus and bootstrap.READY.decode() not in said:
+                message = f"srun did not start a step: {process.last_line() or 'it said nothing'}"
+                self._on_failure(Finding("slurm.no-step", "error", [host.name], message, "Is the job still running?"))
             elif tries < _RETRIES and ssh.worth_retrying(said):
                 self._loop.after(0.1 * 2**tries, retry)
             else:
                 self._on_failure(ssh.explain(host.name, said))
 
         try:
-            started = child.local_agent() if local else child.Child(ssh.command(host, self._spec.ssh))
+            started = child.local_agent() if local else child.Child(argv)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
-            fix = "Install the OpenSSH client." if missing else "Raise this machine's limits (ulimit -n and -u)."
-            message = f"cannot run {'the agent' if local else 'ssh'} on the launching machine: {error.strerror}"
+            fix = f"Put {argv[0]} on the PATH." if missing else "Raise this machine's limits (ulimit -n and -u)."
+            message = f"cannot run {'the agent' if local else argv[0]} on the launching machine: {error.strerror}"
             self._on_failure(Finding("ssh.no-client", "error", [host.name], message, fix))
             return
         process = AgentProcess(self._loop, started, ready, failed)

@@ -30,7 +30,7 @@ class AgentProcess:
     ) -> None:
         self._loop, self._on_ready = loop, on_ready
         self._stdout = self._stderr = b""
-        self._greeted = False
+        self._greeted = self.answered = False
         self._process, self._errors = child.process, child.errors
         os.set_blocking(self._errors, False)
         loop.on_readable(self._errors, self._read_errors)
@@ -85,6 +85,7 @@ class AgentProcess:
             self._read_errors()
             self._stdout = self._stderr = b""
             self.link.on_noise = lambda _: None
+            self.answered = True
             self._on_ready(self)
 
     def _read_errors(self) -> None:
@@ -103,9 +104,9 @@ class AgentProcess:
 
 def end_all(loop: Loop, processes: list[AgentProcess]) -> None:
     """Leaves none of them running, and returns even if one cannot be killed."""
-    for process in processes:
-        process.terminate()
-    left = list(processes)
+    left = [process for process in processes if process.answered]
+    for process in left:  # these end by themselves, and an srun that is told to end records its step as cancelled
+        process.link.close()
 
     def all_ended() -> bool:
         while left and left[-1].ended():
@@ -113,6 +114,10 @@ def end_all(loop: Loop, processes: list[AgentProcess]) -> None:
         return not left
 
     ticker = loop.every(0.002, lambda: None)
+    loop.run_until(all_ended, 0.5)
+    left = [process for process in processes if not process.ended()]
+    for process in left:
+        process.terminate()
     loop.run_until(all_ended, 3.0)  # a keeper gives its worker 2.2 s
     ticker.cancel()
     for process in left:

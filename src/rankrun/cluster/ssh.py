@@ -34,7 +34,7 @@ _THROTTLED = re.compile(r"(kex|ssh)_exchange_identification|Exceeded MaxStartups
 def is_this_machine(host: Host, ssh: Ssh) -> bool:
     """Such a host needs no sshd. Another user or port means something else on the same machine, such as a container."""
     name, own = host.name.lower(), os.uname().nodename.lower()
-    if host.user and host.user != _own_user():
+    if host.cpus or (host.user and host.user != _own_user()):
         return False
     if name in ("localhost", "127.0.0.1", "::1"):
         return ssh.port is None

@@ -48,7 +48,7 @@ class Controller:
         self._awaited: set[str] = set()  # the nodes that owe an answer to Stop or Finish
         self._awaiting: type[m.Stopped | m.Finished] | None = None
         self._failed: set[int] = set()
-        self._trouble = self._ordered = self._killing = False
+        self._trouble = self._ordered = self._killing = self._slurms_deadline = self._requeue = False
         self._stop_signal = int(signal.SIGTERM)
         self._signals: dict[int, tuple[float, set[str]]] = {}
         self._stdin: StdinFeed | None = None
@@ -79,7 +79,11 @@ class Controller:
             self._tell_joined(result)
         finally:
             self._muster.close()
-        return session.conclude(result)
+        status = session.conclude(result)
+        if self._requeue and (error := scheduler.requeue(self._spec.env)):  # last, since Slurm then kills us
+            session.console.say(f"warning: the job could not be requeued: {error}")
+            session.console.close()
+        return status
 
     def survey(self) -> tuple[list[Node], Plan] | int:
         """The first half of `run`. Returns an exit status only if it was interrupted."""
@@ -154,8 +158,10 @@ class Controller:
         if not self._running:
             return
         self._event("stop")
-        grace = self._spec.grace
-        slow = self._loop.after(2, self._say_stopping)
+        if self._stop_signal == signal.SIGTERM and self._ordered and "SLURM_JOB_ID" in self._spec.env:
+            self._loop.run_until(lambda: self._slurms_deadline, 0.3)
+        grace = max(self._spec.grace, scheduler.LONGEST_DEADLINE * self._slurms_deadline)
+        slow = self._loop.after(2, lambda: self._say_stopping(grace))
         if not self._killing:
             self._ask_all(m.Stop(self._stop_signal, grace), m.Stopped, lambda: self._killing, grace + _KILL_TIME)
         slow.cancel()
@@ -186,11 +192,11 @@ class Controller:
             self._loop.run_until(lambda: snapshots or self._ordered)
             self._event("stacks", stacks=dump(snapshots[0] if snapshots else []))
 
-    def _say_stopping(self) -> None:
+    def _say_stopping(self, grace: float) -> None:
         if self._running:
-            name, grace = text.signal_name(self._stop_signal), self._spec.grace
+            limit = "until Slurm kills them" if self._slurms_deadline else f"for up to {grace:g} s (--grace)"
             self._announce(
-                f"waiting for {text.ranks(self._running)} to exit after {name}, for up to {grace:g} s (--grace)"
+                f"waiting for {text.ranks(self._running)} to exit after {text.signal_name(self._stop_signal)}, {limit}"
             )
 
     def _ask_all(
@@ -242,6 +248,7 @@ class Controller:
         elif isinstance(packet, m.InputTaken) and self._stdin:
             self._stdin.taken()
         elif isinstance(packet, m.Signalled) and packet.signal in signal.valid_signals():
+            self._slurms_deadline |= packet.from_slurm and packet.signal == signal.SIGTERM
             self._signalled(peer.name, packet.signal)
         elif isinstance(packet, m.Unheard):
             name = text.signal_name(packet.signal)
@@ -255,7 +262,7 @@ class Controller:
 
     def _rank_event(self, peer: Peer, packet: m.Raised | m.Left | m.Doomed | m.Exited) -> None:
         assert self._watch
-        fields = {"node": peer.name, **dump(packet)}
+        fields = {"node": text.machine(peer.name), **dump(packet)}
         if isinstance(packet, m.Doomed):
             self._failed.add(packet.rank)
         else:
@@ -274,7 +281,7 @@ class Controller:
         ranks = [rank for rank in self._ranks.get(peer.name, ()) if rank in self._running]
         self._running.difference_update(ranks)
         if ranks:
-            self._event("lost", node=peer.name, ranks=ranks, reason=reason)
+            self._event("lost", node=text.machine(peer.name), ranks=ranks, reason=reason)
 
     def _signalled(self, origin: str, number: int) -> None:
         now = time.monotonic()
@@ -283,6 +290,7 @@ class Controller:
             origins.add(origin)
             return
         self._signals[number] = now, {origin}
+        self._slurms_deadline |= number == signal.SIGTERM and self._spec.detected.startswith("Slurm step")
         name = text.signal_name(number)
         if number in self._spec.notify_signals:
             self._event("notify", node=origin, signal=number)
@@ -290,7 +298,10 @@ class Controller:
         elif self._trouble and number in (signal.SIGINT, signal.SIGQUIT):
             # Only from the keyboard: schedulers and `timeout` repeat SIGTERM without meaning to cut the grace short.
             self._kill_now(name)
-        else:
+        elif number == self._spec.requeue_on:
+            self._requeue |= not self._trouble and bool(self._running)
+            self._interrupt(origin, number, "requeue")
+        elif not self._ordered:
             self._interrupt(origin, number, scheduler.reason(self._spec.env) if number == signal.SIGTERM else "")
 
     def _stop_requested(self, host: str, kill: bool) -> None:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, Callable
 
+from rankrun import text
 from rankrun.control.session import Session
 from rankrun.control.watch import Watch
 from rankrun.diagnose.progress import Track
@@ -92,7 +93,7 @@ class Desk:
         series = defaultdict(list)
         for rank, track in watch.progress.tracks.items():
             if track.sample:
-                node = watch.nodes[rank]
+                node = text.machine(watch.nodes[rank])
                 series[f"{node}:{rank}" if len(watch.nodes) <= _PLOTTED_RANKS else node].append(_figures(track))
         means = {
             name: {key: round(sum(row[key] or 0 for row in rows) / len(rows), 2) for key in rows[0]}
@@ -105,7 +106,7 @@ class Desk:
         for rank, node in watch.nodes.items():
             track = watch.progress.tracks.get(rank)
             last = self._last_output.get(rank, b"").rstrip().rpartition(b"\n")[2].decode(errors="replace")
-            row = {"rank": rank, "node": node, "state": _state(track), **_figures(track or Track(0))}
+            row = {"rank": rank, "node": text.machine(node), "state": _state(track), **_figures(track or Track(0))}
             rows.append({**row, "throttled": watch.throttled.get(node, 0.0), "last_line": last})
         seconds = time.monotonic() - self._began
         return {"seconds": seconds, "stalled": watch.stalled, "straggler": watch.progress.straggler(), "ranks": rows}

@@ -36,7 +36,7 @@ class Member:
         self._outcome: verdict.Verdict | None = None
         self._ranks: list[int] = []
         self._stdin: StdinFeed | None = None
-        self._ready = self._prepared = self._finished = self._paused = False
+        self._told = self._ready = self._prepared = self._finished = self._paused = False
         self._agent = AgentProcess(self._loop, child.local_agent(), self._agent_ready, self._agent_ended)
 
     def run(self) -> int:
@@ -56,7 +56,7 @@ class Member:
         finally:
             end_all(self._loop, [self._agent])
         assert self._outcome
-        return self._session.conclude(self._outcome)
+        return self._session.conclude(self._outcome, silently=self._told and self._meeting.one_console)
 
     def _join(self) -> None:
         spec, meeting = self._spec, self._meeting
@@ -112,10 +112,12 @@ class Member:
         elif isinstance(packet, m.Ping):
             agent.send(packet)
         elif isinstance(packet, m.Notice):
-            self._session.console.say(packet.text)
+            if not self._meeting.one_console:
+                self._session.console.say(packet.text)
         elif isinstance(packet, m.Planned):
             self._session.recorder.store(layout.PLAN, packet.plan)
         elif isinstance(packet, m.Outcome) and not self._outcome:
+            self._told = True
             self._session.recorder.event("outcome", **dump(packet))
             self._outcome = verdict.Verdict(packet.exit_code, packet.text, packet.report)
 
@@ -127,7 +129,7 @@ class Member:
             return
         session = self._session
         self._ranks = [rank.rank for rank in order.ranks]
-        for local_rank, rank in enumerate(self._ranks):
+        for local_rank, rank in enumerate(self._ranks, (self._spec.node.task or [0])[0]):
             session.add_rank(rank, self._name, local_rank)
         session.recorder.event("start")
         drafts, stdin_rank = session.draft_interval(len(self._ranks)), self._spec.stdin_rank

@@ -6,6 +6,7 @@ import os
 import signal
 from typing import Callable
 
+from rankrun import text
 from rankrun.agent.spawn import raise_limits
 from rankrun.diagnose.verdict import Verdict
 from rankrun.reactor.loop import Loop
@@ -32,18 +33,19 @@ class Session:
                 self.loop.on_signal(number, callback)
 
     def add_rank(self, rank: int, node: str, local_rank: int) -> None:
-        self.console.add_rank(rank, node, local_rank)
+        self.console.add_rank(rank, text.machine(node), local_rank)
         self.recorder.add_rank(rank)
 
     def draft_interval(self, ranks: int) -> float | None:
         """Bars are sent only to a terminal, and in all no more than 500 a second."""
         return max(0.1, ranks / 500) if self.console.live else None
 
-    def conclude(self, verdict: Verdict) -> int:
+    def conclude(self, verdict: Verdict, silently: bool = False) -> int:
         self.recorder.store(layout.REPORT, verdict.report)
         self.recorder.flush()
         self.console.end_output()
-        self.console.say(verdict.text)
+        if not silently:
+            self.console.say(verdict.text)
         self.console.close()
         return verdict.exit_code
 

@@ -23,6 +23,7 @@ _EXIT_LAG = 1.0
 _SWEEP = 2.0
 
 _LOST, _LOST_ALONE = "then lost their connection", "then lost its connection"
+INTERRUPTIONS = ("interrupt", "time_limit", "preempted", "requeue")
 _NO_ONE = "The evidence does not single out one rank."
 _SAME_STEPS = "Give every rank the same number of steps, and end with a barrier."
 
@@ -35,7 +36,11 @@ class History:
         for event in events:
             self.of[event["event"]].append(event)
         placement: dict[str, list[int]] = next((event.get("nodes", {}) for event in self.of["start"]), {})
-        self.nodes = {rank: node for node, (first, count) in placement.items() for rank in range(first, first + count)}
+        self.nodes = {
+            rank: text.machine(node)
+            for node, (first, count) in placement.items()
+            for rank in range(first, first + count)
+        }
         self.exits = {event["rank"]: event for event in self.of["exit"]}
         self.teardown = min((event["at"] for event in self.of["stop"]), default=float("inf"))
         raised = defaultdict(list)
@@ -86,7 +91,7 @@ def root_cause(history: History) -> Cause | None:
     first: Failure | Event | None
     at, first = min(candidates, key=lambda pair: pair[0]) if candidates else (0.0, None)
 
-    swept = isinstance(first, Failure) and first.status == 128 + signal.SIGTERM
+    swept = isinstance(first, Failure) and first.status - 128 in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
     swept |= isinstance(first, dict) and first["event"] == "lost"
     if swept and (order := next((e for e in history.of["signal"] if e["at"] - at < _SWEEP), None)):
         first = order
@@ -221,6 +226,7 @@ def _interrupted(event: Event) -> Cause:
             f"{name} came: the job was cancelled, pre-empted or out of time",
             "",
         ),
+        "requeue": ("requeue", f"{name} arrived, and the job is being requeued (--requeue-on)", ""),
         "request": ("interrupt", f"rankrun stop was run on {event['node']}", ""),
     }.get(event.get("why", ""), ("interrupt", f"{name} was sent to rankrun on {event['node']}", ""))
     return Cause(kind, summary, 128 + event["signal"], remedy=remedy, details={"signal": name})
@@ -237,11 +243,7 @@ def aftermath(history: History, cause: Cause) -> list[str]:
             fates[_LOST].append(failure.rank)
         elif failure.role == TIMEOUT:
             fates["timed out"].append(failure.rank)
-        elif failure.at - failure.slack <= history.teardown and cause.kind not in (
-            "interrupt",
-            "time_limit",
-            "preempted",
-        ):
+        elif failure.at - failure.slack <= history.teardown and cause.kind not in INTERRUPTIONS:
             fates[f"also {failure.what[:120]}"].append(failure.rank)
         told.add(failure.rank)
     for rank, event in history.exits.items():

@@ -21,7 +21,7 @@ class Group(NamedTuple):
 
     def sentence(self, nodes: Mapping[int, str]) -> str:
         one = len(self.ranks) == 1
-        who = f"{nodes.get(self.ranks[0], '?')}:{self.ranks[0]}" if one else text.ranks(self.ranks)
+        who = f"{text.machine(nodes.get(self.ranks[0], '?'))}:{self.ranks[0]}" if one else text.ranks(self.ranks)
         verb, _, rest = self.doing.partition(" ")
         return f"{who} {verb if one else _PLURALS[verb]} {rest}"
 

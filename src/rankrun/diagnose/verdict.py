@@ -52,7 +52,7 @@ def judge(run_id: str, events: list[Event], unfinished: str = "abandoned") -> Ve
         cause = crash.root_cause(history) or Cause("unknown", "a rank failed, and the record does not say how")
         rank = cause.rank if cause.rank is not None else cause.log_of
         log = _log(events, rank)
-        stopped = cause.kind in ("interrupt", "time_limit", "preempted")
+        stopped = cause.kind in crash.INTERRUPTIONS
         status = "interrupted" if stopped else "hung" if cause.kind == "hang" else "failed"
         headline = f"job {'stopped' if stopped else status} after {elapsed}: {cause.summary}"
         lines = render(headline, cause, crash.aftermath(history, cause), log)

@@ -17,7 +17,9 @@ def apply(sheet: Sheet, threads: int | None) -> int | None:
     `threads` is a count that the user chose, for which automatic binding must leave room.
     """
     mode, count = sheet.options.bind, len(sheet.ranks)
-    if mode == "none":
+    if sheet.options.task and mode not in ("auto", "none"):
+        sheet.warn("bind.unknown", "each of srun's tasks is a rank, so binding is up to srun", "Use srun --cpu-bind.")
+    if mode == "none" or sheet.options.task:
         return None
     if sheet.facts.cpus is None:
         if mode != "auto":

@@ -45,7 +45,7 @@ def _drop_stale(sheet: Sheet) -> None:
             sheet.unset[name] = Setting(
                 value, "environment", "describes the launcher's process, and would mislead ranks"
             )
-    if names := sorted(sheet.unset):
+    if names := sorted(name for name in sheet.unset if not name.startswith("SLURM_")):  # every Slurm job has those
         listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         sheet.note("env.stale", f"another launcher's rank variables are kept from the ranks: {listed}")
 
@@ -66,10 +66,10 @@ def _accelerate(sheet: Sheet) -> None:
 
 def _jax(sheet: Sheet, coordinator: str) -> None:
     sheet.derive("JAX_COORDINATOR_ADDRESS", coordinator, "a free port on the first node")
-    each = len(gpus.visible(sheet.facts)) // len(sheet.ranks)
+    each = len(gpus.visible(sheet.facts)) // sheet.local_size
     if sheet.given("JAX_LOCAL_DEVICE_IDS"):
         sheet.keep("JAX_LOCAL_DEVICE_IDS")
-    elif each and len(sheet.ranks) > 1 and not sheet.options.virtual_local_rank:
+    elif each and sheet.local_size > 1 and not sheet.options.virtual_local_rank:
         for rank in sheet.ranks:
             devices = ",".join(map(str, range(rank.local_rank * each, (rank.local_rank + 1) * each)))
             sheet.set_for(rank, "JAX_LOCAL_DEVICE_IDS", devices, "its share of the GPUs; JAX would take them all")

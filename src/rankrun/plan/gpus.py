@@ -55,9 +55,9 @@ def _masked(gpus: list[Gpu], mask: str | None) -> list[Visible]:
 def apply(sheet: Sheet) -> None:
     if not sheet.facts.gpus:
         return
-    name, devices, ranks = mask_name(sheet.facts), visible(sheet.facts), len(sheet.ranks)
+    name, devices, ranks = mask_name(sheet.facts), visible(sheet.facts), sheet.local_size
     sheet.keep(name)
-    for index, device in enumerate(devices[:ranks]):
+    for index, device in enumerate(devices[sheet.ranks[0].local_rank :][: len(sheet.ranks)]):
         sheet.ranks[index] = sheet.ranks[index]._replace(gpu=device.gpu.uuid * (device.gpu.vendor == "nvidia"))
     mask = sheet.facts.env.get(name, "")
     if mask.strip() not in ("", "-1") and len(devices) < len(mask.rstrip(", ").split(",")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from rankrun import text
 from rankrun.plan import gpus
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -14,11 +15,12 @@ def apply(spec: JobSpec, run_id: str, sheets: list[Sheet]) -> None:
     signals = spec.job_options()["--signals-to-handle"]
     for index, sheet in enumerate(sheets):
         sheet.set("WORLD_SIZE", world, "ranks in the job")
-        sheet.set("LOCAL_WORLD_SIZE", str(len(sheet.ranks)), "ranks on this node")
-        sheet.set("GROUP_RANK", str(index), "this node's place in the job")
-        sheet.set("GROUP_WORLD_SIZE", str(len(sheets)), "nodes in the job")
+        sheet.set("LOCAL_WORLD_SIZE", str(sheet.local_size), "ranks on this node")
+        place, nodes = (sheet.options.task or [index, len(sheets)])[-2:]
+        sheet.set("GROUP_RANK", str(place), "this node's place in the job")
+        sheet.set("GROUP_WORLD_SIZE", str(nodes), "nodes in the job")
         sheet.set("ROLE_NAME", sheet.options.role, "torchrun's --role", sheet.source("role"))
-        sheet.set("RANKRUN_NODE", sheet.name, "this node's name in labels and messages")
+        sheet.set("RANKRUN_NODE", text.machine(sheet.name), "this node's name in labels and messages")
         sheet.set("RANKRUN_RUN_ID", run_id, "the name of the run directory")
         sheet.set("TORCHELASTIC_RUN_ID", spec.job_id or run_id, "frameworks recognise a launcher by it")
         sheet.set("TORCHELASTIC_RESTART_COUNT", "0", "the first attempt")
@@ -64,6 +66,8 @@ def _virtualise(sheet: Sheet) -> None:
         devices = [entry.strip() for entry in mask.split(",") if entry.strip()]
     else:
         devices = [device.id for device in gpus.visible(sheet.facts)] or [str(r.local_rank) for r in sheet.ranks]
+    if len(devices) > 1:
+        devices = devices[sheet.ranks[0].local_rank :]
     if len(devices) < len(sheet.ranks):
         message = (
             f"--virtual-local-rank needs a GPU for each of {len(sheet.ranks)} ranks, and {len(devices)} are visible"

@@ -12,7 +12,9 @@ class Sheet:
     def __init__(self, node: Node, first_rank: int, count: int) -> None:
         self.node = node
         self.name, self.facts, self.options = node.name, node.facts, node.options
-        self.ranks = [RankPlan(first_rank + local, local, {}) for local in range(count)]
+        # Ranks on the machine, which other launchers start too if each of srun's tasks is one rank.
+        first_local, self.local_size = (node.options.task or [0, count])[:2]
+        self.ranks = [RankPlan(first_rank + index, first_local + index, {}) for index in range(count)]
         self.findings: list[Finding] = []
         self.unset: dict[str, Setting] = {}
         self.limits: dict[str, Setting] = {}

@@ -19,8 +19,8 @@ class Budget(NamedTuple):
     why: str
 
 
-def budget(facts: Facts) -> Budget | None:
-    """The physical cores that a node's ranks have between them."""
+def budget(facts: Facts, launchers: int = 1) -> Budget | None:
+    """The physical cores that a launcher's ranks have between them. The scheduler's grant is for all the launchers."""
     if facts.cpus is None:
         return None
     cores, quota = len(facts.cpus.cores), facts.cpus.quota
@@ -29,6 +29,7 @@ def budget(facts: Facts) -> Budget | None:
         limits.append(Budget(max(1, int(quota)), f"a cgroup quota of {quota:g} CPU{'s' * (quota != 1)}"))
     if grant := _grant(facts):
         name, cpus = grant
+        cpus = max(1, cpus // launchers) if name == "SLURM_CPUS_ON_NODE" else cpus
         # Schedulers count hyperthreads.
         physical = -(-cpus * cores // len(facts.cpus.allowed))
         limits.append(Budget(physical, f"{text.count(physical, 'core')} granted by the scheduler ({name})"))
@@ -73,7 +74,7 @@ def apply(sheet: Sheet) -> int | None:
     leader = "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in kept else None
     chosen = kept[leader] if leader else asked
     bound = binding.apply(sheet, chosen)
-    available = budget(sheet.facts)
+    available = budget(sheet.facts, sheet.local_size // ranks)
     share = ideal = None
     why = ""
     if available:

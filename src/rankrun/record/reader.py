@@ -57,7 +57,9 @@ class Run:
     def placement(self) -> dict[int, tuple[str, int]]:
         """Each rank's node and local rank."""
         nodes = self.document(layout.PLAN).get("nodes", [])
-        return {rank["rank"]: (node["name"], rank["local_rank"]) for node in nodes for rank in node["ranks"]}
+        return {
+            rank["rank"]: (text.machine(node["name"]), rank["local_rank"]) for node in nodes for rank in node["ranks"]
+        }
 
     def last_sign_of_life(self) -> float:
         try:

@@ -257,6 +257,7 @@ class Signalled(NamedTuple):
     """A joined node's launcher, or an agent, received this signal."""
 
     signal: int
+    from_slurm: bool = False  # which then has a deadline of its own
 
 
 class Notice(NamedTuple):

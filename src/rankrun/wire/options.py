@@ -22,12 +22,16 @@ class NodeOptions(NamedTuple):
     bind: str = "auto"
     fabric: str = "auto"
     roce_priority: Optional[int] = None
+    # If each of srun's tasks is a rank: this one's place on its node, of how many; and the node's place, of how many.
+    task: Optional[list[int]] = None
     hook: bool = True
     env: dict[str, Variable] = {}  # from -x
     # Where each option that was given came from: "flag", "environment" or "config".
     sources: dict[str, str] = {}
 
     def is_valid(self) -> bool:
+        if self.task is not None and not (len(self.task) == 4 and 0 <= self.task[0] < self.task[1]):
+            return False
         count = self.per_node or ""
         is_count = count.isascii() and count.isdigit() and len(count) < 9 and 0 < int(count) <= MOST_SLOTS
         sources = {*self.sources.values(), *(variable.source for variable in self.env.values())}

@@ -1,0 +1,183 @@
+"""Real Slurm, on the hostile cluster."""
+
+import contextlib
+import functools
+import json
+import re
+import shlex
+
+import lab as labs
+import pytest
+from harness import RANKRUN, TRAIN, base_environment, need, need_tools, wait_until
+from lab import slurm
+
+SHOW = """
+    names = "RANKRUN_NODE RANK LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE OMP_NUM_THREADS".split()
+    print(json.dumps([" ".join(os.environ[name] for name in names), len(os.sched_getaffinity(0))]))
+"""
+COUNT_SIGNALS = """
+    wanted = signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM
+    signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+    print("ready")
+    while not os.path.exists("go"):
+        if got := signal.sigtimedwait(wanted, 0.02):
+            print("got", signal.Signals(got.si_signo).name, "from", "agent" if got.si_pid == os.getppid() else "Slurm")
+    print("saved")
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm_labs():
+    need(labs.missing())
+    need_tools(*slurm.TOOLS)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def tracking_by(plugin):
+            lab = stack.enter_context(labs.Lab(nodes=2))
+            slurm.start(lab, plugin)
+            for name in ("n1", "n2"):
+                lab[name].firewall("tcp dport 22 drop")
+            return lab
+
+        yield tracking_by
+
+
+@pytest.fixture
+def cluster(slurm_labs, bench, request):
+    lab = slurm_labs(getattr(request, "param", "linuxproc"))
+    yield lab
+    lab["login"].sh("scancel -u root")
+    slurm.idle(lab)
+
+
+either_tracking = pytest.mark.parametrize("cluster", ["linuxproc", "pgid"], indirect=True)
+
+
+class Batch:
+    def __init__(self, bench, lab, flags, *words, launcher="exec"):
+        self._bench, self.sh = bench, lab["login"].sh
+        (bench.folder / "batch").write_text(f"#!/bin/sh\n{launcher} {shlex.join([*RANKRUN, *map(str, words)])}\n")
+        env = shlex.join(f"{name}={value}" for name, value in base_environment(bench.folder).items())
+        self.id = self.sh(
+            f"cd {bench.folder}; env {env} sbatch --parsable -o out --open-mode=append {flags} batch"
+        ).strip()
+
+    @property
+    def out(self):
+        path = self._bench.folder / "out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for(self, words, times=1):
+        wait_until(lambda: self.out.count(words) >= times, lambda: self.out)
+        return self
+
+    def finish(self):
+        wait_until(lambda: not self.sh(f"squeue -h -j {self.id}"), lambda: self.out)
+        return self
+
+    def shown(self):
+        return sorted(
+            tuple(json.loads(text)) for text in re.findall(r"^n\d:\d: (\[.*)", self.finish().out, re.MULTILINE)
+        )
+
+
+def test_sbatch_trains_over_the_allocation_without_ssh(bench, cluster):
+    job = Batch(bench, cluster, "-N2", TRAIN, "--steps", 20).finish()
+    assert job.out.count("equal on all 2 ranks") == 2 and f"Slurm job {job.id}" in job.out, job.out
+    assert job.out.count("rankrun: job succeeded") == 1 and "srun:" not in job.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("-N2 --ntasks-per-node=1 -c2", [("n1 0 0 1 0 2 2", 2), ("n2 1 0 1 1 2 2", 2)]),
+        ("-N2 -n3", [("n1 0 0 2 0 2 1", 2), ("n1 1 1 2 0 2 1", 2), ("n2 2 0 1 1 2 1", 1)]),
+    ],
+)
+def test_ranks_get_all_the_cpus_that_were_granted(bench, cluster, flags, expected):
+    assert Batch(bench, cluster, flags, bench.script(SHOW)).shown() == expected
+
+
+@pytest.mark.parametrize("flags", ["--gpus-per-node=2", "--ntasks-per-node=2 --gpus-per-task=1 -c1", "--gpus=4 -n4"])
+def test_ranks_see_all_the_gpus_of_their_node(bench, cluster, flags):
+    script = bench.script('print(json.dumps([os.environ["CUDA_VISIBLE_DEVICES"]]))')
+    assert set(Batch(bench, cluster, f"-N2 {flags}", script).shown()) == {("0,1",)}
+
+
+def test_salloc_and_a_heterogeneous_job(bench, cluster):
+    prefix = ["salloc", "-Q", "-w", "n1", "-n1", "-c2", ":", "-w", "n2", "-n2"]
+    job = bench.run(bench.script(SHOW), prefix=prefix, on=cluster["login"])
+    assert job.documents() == [["n1 0 0 1 0 2 2", 2], ["n2 1 0 2 1 2 1", 2], ["n2 2 1 2 1 2 1", 2]]
+
+
+def test_srun_with_a_task_on_each_node(bench, cluster):
+    job = bench.run("--nproc-per-node", 2, bench.script(SHOW), prefix=["srun", "-N2", "-c2"], on=cluster["login"])
+    assert [line for line, _ in job.documents()] == [
+        "n1 0 0 2 0 2 1",
+        "n1 1 1 2 0 2 1",
+        "n2 2 0 2 1 2 1",
+        "n2 3 1 2 1 2 1",
+    ]
+    assert job.err.count("job succeeded") == 1
+
+
+def test_srun_with_a_task_for_each_rank(bench, cluster):
+    srun = {"prefix": ["srun", "-N2", "-n3"], "on": cluster["login"]}
+    job = bench.run(bench.script(SHOW), **srun)
+    assert [line for line, _ in job.documents()] == ["n1 0 0 2 0 2 1", "n1 1 1 2 0 2 1", "n2 2 0 1 1 2 1"]
+    job = bench.run(bench.script("if rank == 1: sys.exit(6)\nhold()"), status=6, **srun)
+    assert job.err.count("job failed") == 1 and job.report["cause"]["summary"] == "n1:1 exited with status 6"
+    assert job.report["cause"]["node"] == "n1"
+
+
+def test_mpi_inside_an_allocation(bench, cluster):
+    script = bench.script("from mpi4py import MPI; print([MPI.COMM_WORLD.allreduce(1)])")
+    assert Batch(bench, cluster, "-N2 -n3", "--mpi", script).shown() == [(3,)] * 3
+
+
+@either_tracking
+@pytest.mark.parametrize(("launcher", "how"), [("exec", ""), ("exec", "--batch"), ("srun", "")])
+def test_a_signal_reaches_each_rank_once(bench, cluster, launcher, how):
+    job = Batch(bench, cluster, "-N2", bench.script(COUNT_SIGNALS), launcher=launcher).wait_for("ready", 2)
+    for name in ("USR1", "USR2"):  # any second copy of the first would be ahead of the second in line
+        job.sh(f"scancel --signal={name} {how} {job.id}")
+        job.wait_for(f"got SIG{name}", 2)
+    wait_until(lambda: json.loads(bench.run("top", "--json", on=cluster["login"]).out)["seconds"] > 3)
+    bench.touch("go")
+    assert job.finish().out.count("got") == 4 and "job succeeded" in job.out, job.out
+
+
+@pytest.mark.parametrize(
+    ("cluster", "ending"),
+    [("pgid", "time limit"), ("linuxproc", "pre-empted"), ("pgid", "pre-empted")],
+    indirect=["cluster"],
+)
+def test_slurms_deadline_governs_and_the_verdict_says_why(bench, cluster, ending):
+    job = Batch(bench, cluster, "-N2 -c2 -t 10", "--grace", 0, bench.script(COUNT_SIGNALS)).wait_for("ready", 2)
+    if ending == "time limit":
+        job.sh(f"scontrol update JobId={job.id} EndTime=now+1")
+    else:
+        job.sh("sbatch -p urgent -N2 -c2 -o /dev/null --wrap true")
+    job.wait_for("until Slurm kills them")
+    bench.touch("go")
+    assert job.finish().out.count("saved") == 2, job.out
+    senders = re.findall(r"(n\d):\d: got SIGTERM from (\w+)", job.out)  # Slurm itself sends it twice
+    assert len(set(senders)) == len(dict(senders)) == 2 and job.out.count("from agent") in (0, 2), job.out
+    assert re.search(f"rankrun: job stopped .*{ending}", job.out), job.out
+
+
+def test_requeue_on_a_warning_runs_only_that_element_again(bench, cluster):
+    script = bench.script("""
+        signal.signal(signal.SIGUSR1, lambda *_: (print("saved"), sys.exit()))
+        print("attempt", os.environ["SLURM_ARRAY_TASK_ID"], os.environ.get("SLURM_RESTART_COUNT", "0"))
+        if "SLURM_RESTART_COUNT" not in os.environ:
+            until("go")
+    """)
+    job = Batch(bench, cluster, "-N1 --requeue --array=0-1", "--requeue-on", "USR1", script).wait_for("attempt", 2)
+    job.sh(f"scancel --signal=USR1 {job.id}_1")
+    job.wait_for("attempt 1 1")
+    bench.touch("go")
+    assert job.finish().out.count("saved") == 1 and "attempt 0 1" not in job.out
+    statuses = sorted(run["status"] for run in json.loads(bench.run("runs", "--json").out)["runs"])
+    assert statuses == ["interrupted", "succeeded", "succeeded"]
