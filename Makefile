@@ -12,7 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/rankrun -np 2 examples/train.py --checkpoint checkpoints/demo.pt --steps 200
 
 test: $(VENV)/.dev .venv-openmpi/.done .venv-mpich/.done
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 # The slow tier: real TensorFlow, JAX, Lightning and Accelerate jobs.
 test-frameworks: $(VENV)/.dev .venv-frameworks/.done

@@ -10,6 +10,7 @@ import lab as labs
 import pytest
 from harness import RANKRUN, TRAIN, base_environment, need, need_tools, wait_until
 from lab import slurm
+from test_mpi import python_with
 
 SHOW = """
     names = "RANKRUN_NODE RANK LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE OMP_NUM_THREADS".split()
@@ -134,6 +135,38 @@ def test_srun_with_a_task_for_each_rank(bench, cluster):
 def test_mpi_inside_an_allocation(bench, cluster):
     script = bench.script("from mpi4py import MPI; print([MPI.COMM_WORLD.allreduce(1)])")
     assert Batch(bench, cluster, "-N2 -n3", "--mpi", script).shown() == [(3,)] * 3
+
+
+@pytest.mark.parametrize(("library", "kind"), [("openmpi-4", "pmix"), ("mpich", "pmi2")])
+def test_mpi_wired_by_srun(bench, cluster, library, kind):
+    script = bench.script("""
+        from mpi4py import MPI
+        if sys.argv[1:] and MPI.COMM_WORLD.rank == 2:
+            raise ValueError("bad batch")
+        print(json.dumps([MPI.COMM_WORLD.rank, rank, MPI.COMM_WORLD.allreduce(1)]))
+    """)
+    for prefix, flags in ((["salloc", "-Q"], [f"--mpi-args=--mpi={kind}"]), (["srun", f"--mpi={kind}"], [])):
+        words = "--mpi", *flags, python_with(library), script
+        where = {"prefix": [*prefix, "-N2", "-n3"], "on": cluster["login"]}
+        job = bench.run(*words, **where)
+        assert job.documents() == [[n, n, 3] for n in range(3)] and "MPI through srun" in job.err
+        assert bench.run(*words, "fail", status=1, **where).report["cause"]["summary"].startswith("n2:2 raised ValueE")
+
+
+def test_submit_runs_and_follows_a_job_whatever_its_arguments(bench, cluster):
+    words = ["a b", "", "'\"$HOME `id` $(id)\\", "x\r\n#SBATCH -N9\n", "%j é", "--dry-run"]
+    script = bench.script("print(json.dumps([sys.argv[1:], os.environ['API_KEY'], os.environ['RANKRUN_CPUS']]))")
+    flags = ["--nnodes", 2, "--cpus-per-rank", 2, "--name", 'my "job" #1', "-x", "API_KEY=hunter22", "--time", "5m"]
+    job = bench.run("submit", "slurm", "--follow", *flags, script, *words, on=cluster["login"])
+    assert [json.loads(line) for line in re.findall(r"^n\d:\d: (.*)", job.out, re.M)] == [[words, "hunter22", "2"]] * 2
+    assert len(list(bench.folder.glob('my "job" #1-*.out'))) == 1
+    assert "hunter22" not in bench.run("submit", "slurm", "--dry-run", *flags, script).out
+    job = bench.run(
+        "submit", "slurm", "--follow", "-np", 3, bench.script("exit(5 * (rank == 2))"), on=cluster["login"], status=5
+    )
+    assert "n2:2 exited with status 5" in job.out
+    job = bench.run("submit", "slurm", "--partition", "none", script, on=cluster["login"], status=125)
+    assert "invalid partition" in job.err
 
 
 @either_tracking

@@ -17,6 +17,7 @@ class Host(NamedTuple):
     cpus: int | None = None  # granted by Slurm; such a host is reached with srun
     group: int | None = None  # its part of a heterogeneous Slurm job
     gpus: int | None = None  # what its step must ask for
+    here: bool = False  # this machine, whatever it calls itself
 
 
 class Ssh(NamedTuple):
@@ -41,6 +42,26 @@ class Rendezvous(NamedTuple):
     @property
     def endpoint(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+
+
+class Container(NamedTuple):
+    image: str
+    runtime: str | None = None
+    mounts: list[Mount] = []
+    args: list[str] = []
+    code: list[str] = []  # folders of the program's outside the working directory, mounted on nodes that have them
+
+
+class VerdictFile(NamedTuple):
+    path: str
+    limit: int  # bytes
+    always: bool  # else only for a job that failed
 
 
 class Display(NamedTuple):
@@ -78,9 +99,15 @@ class JobSpec(NamedTuple):
     node_timeout: float = 30.0
     hang_warning: float = 120.0  # 0: never
     hang_timeout: float = 0.0
-    mpi: list[str] | None = None  # more arguments for mpirun, or None to do without it
+    wiring: str = "auto"  # or the flag "mpi", "gloo" or "no-mpi"; or "mpi-if-needed"
+    mpi_args: list[str] = []
+    container: Container | None = None
+    node_name: str = ""  # this node's, where the platform knows it by another than its hostname
+    platform_env: dict[str, str] = {}
+    verdict_file: VerdictFile | None = None
+    late_hosts: bool = False  # they may not resolve or listen yet
     requeue_on: int | None = None
-    detected: str = ""  # the scheduler's job, for the summary
+    detected: str = ""  # the scheduler's or the platform's job, for the summary
     planning: bool = False  # start no rank
     config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
@@ -94,6 +121,7 @@ class JobSpec(NamedTuple):
         return {
             "the command": "plan" if self.planning else "run",
             "-np": str(self.np or "unset"),
+            "--mpi or --gloo": self.wiring,
             "--grace": f"{self.grace:g}",
             "--node-timeout": f"{self.node_timeout:g}",
             "--hang-warning": f"{self.hang_warning:g}",

@@ -20,6 +20,7 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 GresTypes=gpu
+TmpFS=/run
 KillWait=60
 ReturnToService=2
 MailProg=/bin/true

@@ -65,6 +65,7 @@ class Tree:
             script.append(f"""
                 mkdir /run/old; mount --rbind {real} /run/old; mount -t tmpfs tmpfs {real}
                 for path in /run/old/* {self.root}{real}/*; do
+                    [ -e "$path" -o -L "$path" ] || continue
                     target={real}/$(basename $path)
                     if [ -d $path -a ! -L $path ]; then mkdir -p $target; mount --rbind $path $target
                     else cp -a $path $target; fi

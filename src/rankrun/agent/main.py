@@ -26,6 +26,8 @@ def main() -> None:
     os.close(null)
     os.dup2(2, 1)  # a stray print must not land among the frames
     os.chdir("/")
+    with suppress(KeyError, ValueError, OSError):  # srun's, which only a rank that it is meant for may have
+        os.set_inheritable(int(os.environ["PMI_FD"]), False)
 
     # Signals for the job come through the controller, so that each rank gets them once.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
@@ -52,6 +54,10 @@ def main() -> None:
         sys.excepthook(*sys.exc_info())
         status = 1
     finally:
+        if scratch and os.path.exists(f"{scratch}/container.json"):
+            from rankrun.agent import container
+
+            container.remove(scratch)
         processes.kill_descendants(patience=0.3)
         _remove(scratch)
         os._exit(status)

@@ -16,13 +16,19 @@ import sys
 from contextlib import suppress
 from typing import Callable
 
-from rankrun.agent import hook
+from rankrun.agent import commands, hook
 from rankrun.agent.spawn import Launch, spawn
 from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
 
-_MPI_PREFIXES = ("OMPI_", "OPAL_", "PMIX_", "PRTE_", "PMI_", "MPI_", "MPIR_", "MPICH_", "HYDRA_", "I_MPI_")
+_MPI_PREFIXES = ("OMPI_", "OPAL_", "PMIX_", "PRTE_", "PMI_", "MPI_", "MPIR_", "MPICH_", "HYDRA_", "I_MPI_", "SLURM_")
+# With these, mpirun would go by a scheduler's or an operator's hosts and launcher, and srun by the agent's own step.
+_NOT_FOR_MPIRUN = (
+    *("SLURM", "SRUN_", "PBS_", "LSB_", "HYDRA_HOST_FILE", "HYDRA_LAUNCH", "I_MPI_HYDRA_", "OMPI_MCA_plm_rsh_"),
+    *("OMPI_MCA_orte_default_hostfile", "OMPI_MCA_orte_set_default_slots", "PRTE_MCA_prte_default_hostfile"),
+    *("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_"),
+)
 _MOST_WORDS = 16_000
 PMI_FD = 3
 
@@ -55,19 +61,21 @@ class MpiBridge:
 
     def run(self, order: m.RunMpi) -> None:
         argv = [word.replace(m.MPI_SHIM, self._shim) for word in order.argv]
-        # Seeing a scheduler's variables, mpirun would go by its allocation and its launcher, and not by our list.
-        env = {
-            name: value for name, value in self._program.env.items() if not name.startswith(("SLURM", "PBS_", "LSB_"))
-        }
+        env = {name: value for name, value in self._program.env.items() if not name.startswith(_NOT_FOR_MPIRUN)}
         # Two names, because MPICH copies the first node's whole environment over the others'.
         env["RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM"] = self._shim
+        if argv[0] == "srun":
+            env.update(
+                {name: value for name, value in self._program.env.items() if name in ("SLURM_JOB_ID", "SLURM_CONF")}
+            )
+        path = commands.find(argv[0], self._program.cwd, env) or argv[0]
         read_end, write_end = os.pipe()
         null = os.open(os.devnull, os.O_RDONLY)
-        pid = spawn(Launch(argv[0], argv, self._program.cwd, env, None), (null, write_end, write_end))
+        pid = spawn(Launch(path, argv, self._program.cwd, env, None), (null, write_end, write_end))
         os.close(null)
         os.close(write_end)
         os.set_blocking(read_end, False)
-        self._output, self._mpirun = read_end, pid if order.is_mpirun else 0
+        self._output, self._mpirun = read_end, pid
         self._loop.on_readable(read_end, self._read)
 
     def rank_exited(self, rank: int, code: int) -> None:
@@ -103,9 +111,10 @@ class MpiBridge:
             if words:  # as ssh: options, a host, a command
                 host, *command = words[next(i for i, word in enumerate(words) if not word.startswith("-")) :]
                 self._logins.append(connection)
-                self._link.send(m.MpiLogin(host, " ".join(command)))
+                # The daemon is told of our shim too, and gives up if its own node has no such file.
+                self._link.send(m.MpiLogin(host, " ".join(command).replace(self._shim, m.MPI_SHIM)))
                 return
-            rank = int(env.get("OMPI_COMM_WORLD_RANK") or env["PMI_RANK"])
+            rank = int(env.get("OMPI_COMM_WORLD_RANK") or env.get("PMI_RANK") or env["SLURM_PROCID"])
             own = {name: value for name, value in env.items() if name.startswith(_MPI_PREFIXES)}
             self._shims[rank] = connection
             self._start_rank(

@@ -71,7 +71,7 @@ class Supervisor:
         self._loop, self._link, self._scratch = loop, link, scratch
         self.observer: Observer | None = None
         self.mpi: MpiBridge | None = None
-        self._stop_ordered = False
+        self._unstarted: dict[int, int] = {}  # with their local ranks; under MPI, until mpirun gets to them
         self._hook_folder: str | None = None
         self._ranks: list[Rank] = []
         self._running: dict[int, Rank] = {}
@@ -89,9 +89,11 @@ class Supervisor:
             env = hook.install(self._hook_folder, env)
         if any(entry.rank == order.stdin_rank for entry in order.ranks):
             self.stdin = StdinWriter(self._loop, self._link)
-        waiting = {entry.rank: local_rank for local_rank, entry in enumerate(order.ranks)}
+        waiting = self._unstarted = {entry.rank: local_rank for local_rank, entry in enumerate(order.ranks)}
 
         def start_rank(rank: int, more_env: dict[str, str], pmi: int | None) -> None:
+            if rank not in waiting:  # stopped already
+                return
             try:
                 self._start_one(program._replace(env={**env, **more_env}), order, waiting.pop(rank), pmi)
             except OSError as error:  # out of processes, descriptors or memory
@@ -101,7 +103,13 @@ class Supervisor:
             if not waiting:
                 self._link.send(m.Started([started.pid for started in self._ranks]))
 
-        if program.mpi:
+        if order.serves_store:
+            from rankrun.agent.horovod_store import Store
+
+            Store(self._loop, order.env["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(order.env["HOROVOD_GLOO_RENDEZVOUS_PORT"]))
+        if order.wiring == "inherited" and env.get("PMI_FD", "").isdigit():
+            start_rank(order.ranks[0].rank, {"PMI_FD": "3"}, int(env["PMI_FD"]))
+        elif order.wiring == "launched":
             from rankrun.agent.mpi import MpiBridge
 
             if self._scratch is None:
@@ -112,8 +120,6 @@ class Supervisor:
                 start_rank(entry.rank, {}, None)
 
     def _start_one(self, program: m.Program, order: m.Start, local_rank: int, pmi: int | None) -> None:
-        if self._stop_ordered:  # mpirun was slow
-            return
         path = commands.find(program.argv[0], program.cwd, program.env) or program.argv[0]
         rank = order.ranks[local_rank].rank
         error_file = os.path.join(self._scratch, f"error-{rank}.json") if self._scratch else ""
@@ -162,7 +168,8 @@ class Supervisor:
 
     def stop(self, number: int, grace: float, delivered: bool) -> None:
         """Signal the ranks unless that has been `delivered`, kill them after `grace`, and send Stopped."""
-        self._stop_ordered = True
+        while self._unstarted:
+            self._link.send(m.Exited(self._unstarted.popitem()[0], -number, time.monotonic(), stopped=True))
         self._reap()  # a rank that has already ended was not stopped by us
         self._cancel_stop_timers()
         if number == signal.SIGKILL:

@@ -27,6 +27,8 @@ class Worker:
         self._loop = Loop()
         self._link = Link(self._loop, link_in, link_out)
         self._link.on_packet = self._receive
+        self._link_fds, self._scratch = (link_in, link_out), scratch
+        self._entry: m.Enter | None = None
         self._supervisor = Supervisor(self._loop, self._link, scratch)
         self._ports = PortClaims()
         self._program: m.Program | None = None
@@ -44,7 +46,12 @@ class Worker:
     def run(self) -> None:
         link = self._link
         link.send(m.Hello())
-        self._loop.run_until(lambda: self._finishing or link.closed)
+        self._loop.run_until(lambda: self._finishing or link.closed or self._entry)
+        if self._entry and self._program:
+            from rankrun.agent import container
+
+            container.hold(self._entry, self._program.env, self._link_fds, self._keeper_alive, self._scratch)
+            return
         link.send(m.Finished(self._supervisor.clean_up(linger=0 if link.closed else 0.25)))
         self._loop.run_until(lambda: not link.backlog)
 
@@ -96,6 +103,10 @@ class Worker:
             self._supervisor.observer.inspect(packet.request)
         elif isinstance(packet, m.Prepare):
             self._prepare(packet)
+        elif isinstance(packet, m.Scout):
+            self._scout(packet)
+        elif isinstance(packet, m.Enter):
+            self._entry = packet
         elif isinstance(packet, m.Explore):
             self._explore(packet)
         elif isinstance(packet, m.Start) and self._program:
@@ -117,6 +128,15 @@ class Worker:
         elif isinstance(packet, m.Finish):
             self._finishing = True
 
+    def _scout(self, order: m.Scout) -> None:
+        self._program = program = order.program._replace(env={**_login_environment(), **order.program.env})
+        masks = {name: value for name, value in program.env.items() if name.endswith("_VISIBLE_DEVICES")}
+
+        def report(facts: Facts) -> None:
+            self._link.send(m.Prepared(facts._replace(env=masks)))
+
+        probes.gather(self._loop, program._replace(argv=order.paths), report, ("outside", "gpus", "cpus"))
+
     def _prepare(self, order: m.Prepare) -> None:
         assert order.program
         self._program = order.program._replace(env={**_login_environment(), **order.program.env})
@@ -127,10 +147,13 @@ class Worker:
         prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
         env = {name: value for name, value in self._program.env.items() if name in exact or name.startswith(prefixes)}
         node_env = [name for name in env if name not in order.program.env]
+        container = order.program.container
         port = self._beacon.port if self._beacon else 0
 
         def report(facts: Facts) -> None:
-            self._link.send(m.Prepared(facts._replace(env=env, node_env=node_env, beacon_port=port)))
+            mpirun = facts.mpirun and facts.mpirun._replace(shim=os.path.join(self._scratch or "", "mpi-shim"))
+            facts = facts._replace(env=env, node_env=node_env, beacon_port=port, mpirun=mpirun, container=container)
+            self._link.send(m.Prepared(facts))
 
         probes.gather(self._loop, self._program, report)
 

@@ -21,6 +21,7 @@ class Given(NamedTuple):
     value: Any
     source: str
     origin: str  # for messages: the flag, the variable, or the file and key
+    words: list[str] = []  # as typed
 
 
 class HelpWanted(Exception):
@@ -44,8 +45,8 @@ class Choices:
     def origin(self, name: str) -> str:
         return self.given[name].origin if name in self.given else f"--{name}"
 
-    def offer(self, option: Option, value: Any, source: str, origin: str) -> None:
-        self.given.setdefault(option.name, Given(value, source, origin))
+    def offer(self, option: Option, value: Any, source: str, origin: str, word: str = "") -> None:
+        self.given.setdefault(option.name, Given(value, source, origin, [word]))
 
     def imply(self, name: str, value: Any) -> None:
         """A default that follows from other flags."""
@@ -87,6 +88,8 @@ def scan(words: list[str], extra: Iterable[Option] = ()) -> tuple[Choices, list[
             raise HelpWanted
         flag, attached = _split(word, known)
         option = known[flag]
+        if option.refusal:
+            raise UsageError(f"{flag} is not supported: {option.refusal}.")
         if option.metavar is None:
             if attached is not None:
                 raise UsageError(f"{flag} takes no value. Write it alone.")
@@ -94,10 +97,13 @@ def scan(words: list[str], extra: Iterable[Option] = ()) -> tuple[Choices, list[
         elif attached is None and (not rest or rest[0] == "--" or rest[0].partition("=")[0] in known):
             raise UsageError(f"{flag} needs a value: {flag} {option.metavar}")
         else:
-            value = converted(option, rest.pop(0) if attached is None else attached, flag)
+            attached = rest.pop(0) if attached is None else attached
+            value = converted(option, attached, flag)
+        typed = [attached or ""]
         if option.repeats:
-            value = [*choices.get(option.name, []), value]
-        choices.given[option.name] = Given(value, "flag", flag)
+            earlier = choices.given.get(option.name, Given([], "flag", flag))
+            value, typed = [*earlier.value, value], earlier.words + typed
+        choices.given[option.name] = Given(value, "flag", flag, typed)
     return choices, rest
 
 
@@ -119,7 +125,7 @@ def add_environment(choices: Choices, env: Mapping[str, str]) -> None:
         if variable is None or name in choices:
             continue
         if option.metavar:
-            choices.offer(option, converted(option, env[variable], variable), "environment", variable)
+            choices.offer(option, converted(option, env[variable], variable), "environment", variable, env[variable])
         elif not re.fullmatch(r"[0-9]{1,9}", env[variable].strip()):
             raise UsageError(f"{variable} {env[variable][:80]!r}: expected 0 or 1.")
         elif int(env[variable]):

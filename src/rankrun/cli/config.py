@@ -15,8 +15,13 @@ from rankrun.errors import UsageError
 
 NAME = "rankrun.toml"
 # For these, what the files say is added to what the command line says.
-_ADDING = ("env", "exclude", "ssh-option")
-_KEYS = {flag.lstrip("-").lower(): option for option in OPTIONS.values() for flag in option.spellings if len(flag) > 2}
+_ADDING = ("env", "exclude", "mount", "ssh-option")
+_KEYS = {
+    flag.lstrip("-").lower(): option
+    for option in OPTIONS.values()
+    for flag in option.spellings
+    if len(flag) > 2 and not option.refusal
+}
 
 
 def files(env: Mapping[str, str]) -> list[str]:
@@ -58,15 +63,14 @@ def add(choices: Choices, paths: list[str]) -> None:
                 raise UsageError(f"{path}: {option.name} is given twice, in two spellings. Remove one.")
             seen.add(option.name)
             origin = f"{path}: {key}"
-            parsed = _value(option, value, origin, os.path.dirname(path))
+            parsed, words = _value(option, value, origin, os.path.dirname(path))
             if option.name == "env":  # kept apart, because each variable's source is shown in the plan
                 choices.configured_env[:0] = parsed
             elif option.name in _ADDING and option.name in choices:
-                choices.given[option.name] = choices.given[option.name]._replace(
-                    value=choices.get(option.name) + parsed
-                )
+                earlier = choices.given[option.name]
+                choices.given[option.name] = earlier._replace(value=earlier.value + parsed)
             else:
-                choices.given.setdefault(option.name, Given(parsed, "config", origin))
+                choices.given.setdefault(option.name, Given(parsed, "config", origin, words))
     # A switch that a stronger file turned off has done its work.
     choices.given = {name: given for name, given in choices.given.items() if given.value is not False}
     # A number of ranks in a file is a default, and either way of counting on the command line replaces it.
@@ -89,19 +93,19 @@ def _read(path: str) -> dict[str, Any]:
     return table
 
 
-def _value(option: Option, value: Any, origin: str, folder: str) -> Any:
+def _value(option: Option, value: Any, origin: str, folder: str) -> tuple[Any, list[str]]:
     if option.metavar is None:
         if not isinstance(value, bool):
             raise UsageError(f"{origin}: expected true or false.")
-        return value
+        return value, []
     if isinstance(value, dict) and option.name in ("env", "ssh-option"):
         value = [f"{name}={_word(each, f'{origin}.{name}', option.name)}" for name, each in value.items()]
     words = [_word(each, origin) for each in (value if isinstance(value, list) else [value])]
-    if option.path:
+    if option.path or (option.name == "container" and words[0].startswith(".")):
         words = [os.path.join(folder, os.path.expanduser(word)) for word in words]
     if option.repeats:
-        return [converted(option, word, origin) for word in words]
-    return converted(option, ",".join(words), origin)
+        return [converted(option, word, origin) for word in words], words
+    return converted(option, ",".join(words), origin), [",".join(words)]
 
 
 def _word(value: Any, origin: str, table: str = "") -> str:

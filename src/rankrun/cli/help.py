@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from rankrun.cli.options import GROUPS, Option
 
+_RARE = ("--np", "--num-proc", "-hostfile", "--ssh-identity-file", "--network-interfaces", "-prefix-timestamp")
+
 
 class _Layout(argparse.RawDescriptionHelpFormatter):
     def _format_action_invocation(self, action: argparse.Action) -> str:
@@ -23,7 +25,7 @@ def text(usage: str, description: str, extra: Iterable[Option]) -> str:
     for title, options in {"this command": list(extra), **GROUPS}.items():
         group = parser.add_argument_group(title)
         for option in options if title else ():
-            flags = [flag for flag in option.flags.split() if flag not in ("--np", "--num-proc", "-hostfile")]
+            flags = [flag for flag in option.flags.split() if flag not in _RARE]
             if option.metavar:
                 group.add_argument(*flags, metavar=option.metavar, help=option.help)
             else:

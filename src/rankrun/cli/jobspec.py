@@ -7,16 +7,14 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from rankrun import text
-from rankrun.cli import arguments, config, torchrun
+from rankrun.agent import commands
+from rankrun.cli import arguments, config, horovodrun, torchrun, where
 from rankrun.cli.arguments import Choices
 from rankrun.cli.options import Option
-from rankrun.cluster import environment, hosts, schedulers, ssh
-from rankrun.cluster.schedulers import Allocation, Step
+from rankrun.cluster import environment, ssh
 from rankrun.errors import UsageError
-from rankrun.plan import placement
 from rankrun.plan.names import IDENTITY
-from rankrun.spec import DEFAULT_LABEL, Display, Host, JobSpec, Ssh
+from rankrun.spec import DEFAULT_LABEL, Container, Display, JobSpec, Ssh
 from rankrun.wire.options import NodeOptions, Variable
 
 # Options that go to a JobSpec field of the same meaning, when given.
@@ -74,22 +72,16 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ("bind", "numa-binding"),
     ):
         choices.one_of(first, second)
-    found = None if _says_where(choices) else schedulers.detect(env)
-    if found:
-        for name in ("hosts", "hostfile"):
-            choices.given.pop(name, None)
-    listed = _hosts(choices, warnings, found.hosts if isinstance(found, Allocation) else [])
-    meeting = torchrun.rendezvous(choices, env, bool(listed)) if not isinstance(found, Step) else found.meeting
-    task = found.task if isinstance(found, Step) else None
-    if task:
-        if choices.get("nproc-per-node", "1") != "1":
-            raise UsageError(
-                f"{choices.origin('nproc-per-node')} needs one task on each node, but SLURM_STEP_TASKS_PER_NODE is"
-                f" {env['SLURM_STEP_TASKS_PER_NODE']}. Add --ntasks-per-node=1 to srun, or let each task be one rank."
-            )
-        choices.imply("nproc-per-node", "1")
-    if isinstance(found, Step):
-        choices.imply("start-timeout", torchrun.JOIN_TIMEOUT)
+    if "network-interface" in choices:
+        choices.one_of("network", "network-interface")
+    if given := choices.given.pop("network-interface", None):
+        choices.given["network"] = given._replace(value=[name for names in given.value for name in names])
+    if choices.get("tcp"):
+        choices.given.setdefault("fabric", choices.given["tcp"]._replace(value="tcp"))
+    listed, meeting, platform, step = where.find(choices, program, env, warnings)
+    program = platform.program or program
+    wiring = _wiring(choices, platform.is_mpi_job)
+    exports, mpi_args = horovodrun.split_mpi_args(choices.get("mpi-args", []))
     if "requeue-on" in choices and "SLURM_JOB_ID" not in env:
         if choices.given.pop("requeue-on").source == "flag":
             raise UsageError("--requeue-on works only in a Slurm job. Leave it out.")
@@ -99,18 +91,18 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
             choices.get("requeue-on"),
         ]
         choices.given["signals-to-handle"] = choices.given["requeue-on"]._replace(value=list(dict.fromkeys(stopping)))
-    if choices.get("mpi") and meeting:
-        raise UsageError("--mpi needs one launcher that reaches the nodes itself. Use -H or --hostfile, not --nnodes.")
-    if "mpi-args" in choices and not choices.get("mpi") and choices.given["mpi-args"].source == "flag":
-        raise UsageError("--mpi-args has no use without --mpi. Add --mpi.")
     if "local-addr" in choices:
         choices.given["network"] = choices.given["local-addr"]._replace(value=torchrun.local_addresses(choices))
     if "numa-binding" in choices:
         choices.given["bind"] = choices.given["numa-binding"]
     log_dir = os.path.expanduser(choices.get("log-dir", ".rankrun"))
-    node = _node_options(choices, env)._replace(task=task)
+    node = _node_options(choices, env, exports)
+    if step:
+        node = node._replace(task=step.task, pmi=step.pmi and "container" not in choices)
+    argv = _command(choices, program, env)
+    container = _container(choices, argv)
     spec = JobSpec(
-        argv=_command(choices, program, env),
+        argv=argv,
         cwd=_directory(env),
         env=dict(env),
         hosts=listed,
@@ -119,20 +111,54 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         ssh=_ssh(choices),
         display=_display(choices, env, node.role),
         log_dir=None if log_dir == os.devnull else log_dir,
-        mpi=choices.get("mpi-args", []) if choices.get("mpi") else None,
-        detected=found.name if found else "",
+        wiring=wiring,
+        mpi_args=mpi_args,
+        container=container,
+        detected=platform.name,
+        node_name=platform.node_name,
+        platform_env=platform.env,
+        verdict_file=platform.verdict_file,
+        late_hosts=platform.is_mpi_job,
         config_files=choices.config_files,
         **{field: choices.get(name) for name, field in _PLAIN.items() if name in choices},
     )
-    if not found and not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
+    if not platform.name and not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
         for name in environment.DEVICE_MASKS:
             if name in env and name not in node.env and name != "NVIDIA_VISIBLE_DEVICES":
                 warnings.append(f"{name} describes this machine, so other nodes keep their own. To send it: -x {name}")
     return spec, warnings
 
 
+def _wiring(choices: Choices, is_mpi_job: bool) -> str:
+    for other in ("gloo", "no-mpi"):
+        choices.one_of("mpi", other)
+    asked = next((name for name in ("mpi", "gloo", "no-mpi") if choices.get(name)), None)
+    if "mpi-args" in choices and asked != "mpi":
+        if asked is None and choices.given["mpi-args"].source == "flag":
+            return "mpi"
+        if choices.given["mpi-args"].source == "flag":
+            raise UsageError(f"--mpi-args has no use with --{asked}. Leave one out.")
+    return asked or ("mpi-if-needed" if is_mpi_job else "auto")
+
+
+def _container(choices: Choices, argv: list[str]) -> Container | None:
+    if "container" not in choices:
+        for name in ("container-runtime", "mount", "container-args"):
+            if name in choices and choices.given[name].source == "flag":
+                raise UsageError(f"--{name} has no use without an image. Add --container IMAGE.")
+        return None
+    choices.imply("start-timeout", torchrun.JOIN_TIMEOUT)  # a node may have to pull the image
+    kind, script = (commands.is_python(argv[0]) and commands.python_target(argv)) or ("", "")
+    folder = os.path.dirname(os.path.abspath(script))
+    elsewhere = (
+        kind == "script" and os.path.isfile(script) and os.path.relpath(folder).startswith("..") and folder != "/"
+    )
+    given = choices.get("container-runtime"), choices.get("mount", []), choices.get("container-args", [])
+    return Container(choices.get("container"), *given, code=[folder] * elsewhere)
+
+
 def _command(choices: Choices, program: list[str], env: Mapping[str, str]) -> list[str]:
-    python = env.get("PYTHON_EXEC") or sys.executable
+    python = env.get("PYTHON_EXEC") or ("python3" if "container" in choices else sys.executable)
     if not program:
         return [python]
     if not program[0]:
@@ -154,52 +180,12 @@ def _directory(env: Mapping[str, str]) -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
-def _says_where(choices: Choices) -> bool:
-    """Options that place the job beat a scheduler's variables. Hosts that are only a file's default do not."""
-    placing = ("standalone", "node-rank", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "local-addr", "facts")
-    listed = any(name in choices and choices.given[name].source == "flag" for name in ("hosts", "hostfile"))
-    return listed or choices.get("nnodes") == 1 or any(name in choices for name in placing)
-
-
-def _hosts(choices: Choices, warnings: list[str], allocated: list[Host]) -> list[Host]:
-    """Only those that will get ranks."""
-    meeting = ("nnodes", "node-rank", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "standalone")
-    for name in ("hosts", "hostfile"):
-        choices.drop_weaker(name, *meeting, *(("master-addr", "master-port") if "node-rank" in choices else ()))
-    for name in meeting[1:]:
-        choices.drop_weaker(name, "hosts", "hostfile")
-    if allocated:
-        # The scheduler's tasks are a default, not a limit: `sbatch -n1 -c8` with -np 4 is a fair request.
-        over = choices.get("np", 0) > sum(host.slots or 0 for host in allocated)
-        listed = [host._replace(slots=None) if over else host for host in allocated]
-    elif "hostfile" in choices:
-        from rankrun.cluster import hostfile
-
-        listed = hostfile.read(os.path.expanduser(choices.get("hostfile")))
-    elif "hosts" in choices:
-        listed = hosts.parse(choices.get("hosts"), choices.origin("hosts"))
-    elif "exclude" in choices and choices.given["exclude"].source == "flag":
-        raise UsageError("--exclude needs a list of hosts to take from. Add -H or --hostfile.")
-    else:
-        return []
-    listed, unmatched = hosts.without(listed, hosts.parse(choices.get("exclude", []), choices.origin("exclude")))
-    if unmatched and choices.given["exclude"].source == "flag":
-        warnings.append(f"--exclude names {text.nodes(unmatched)}, which the host list does not have.")
-    if not listed:
-        raise UsageError("no host is left to run on. List one that has a slot and is not excluded.")
-    if choices.get("nnodes", 0) > len(listed):
-        raise UsageError(f"--nnodes {choices.get('nnodes')} is more than the {text.count(len(listed), 'host')} listed.")
-    listed = listed[: choices.get("nnodes")]
-    per_node = choices.get("nproc-per-node")
-    if "np" in choices and (per_node is None or per_node.isdigit()):
-        counts = placement.fill(choices.get("np"), [int(per_node) if per_node else host.slots for host in listed])
-        listed = [host for host, count in zip(listed, counts) if count]
-    return listed
-
-
-def _node_options(choices: Choices, env: Mapping[str, str]) -> NodeOptions:
-    variables = {}
-    entries = [(entry, "config") for entry in choices.configured_env] + [(e, "flag") for e in choices.get("env", [])]
+def _node_options(choices: Choices, env: Mapping[str, str], mpi_exports: list[str]) -> NodeOptions:
+    by_flags = horovodrun.variables({name: each.value for name, each in choices.given.items()})
+    variables = {name: Variable(value, choices.given[flag].source) for name, (value, flag) in by_flags.items()}
+    entries = [(entry, "config") for entry in choices.configured_env]
+    entries += [(entry, "flag") for entry in mpi_exports if "=" in entry or entry in env]
+    entries += [(entry, "flag") for entry in choices.get("env", [])]
     for entry, source in entries:
         name, equals, value = entry.partition("=")
         if not re.fullmatch(r"[^\s=]+", name):
@@ -213,6 +199,7 @@ def _node_options(choices: Choices, env: Mapping[str, str]) -> NodeOptions:
         variables[name] = Variable(value if equals else env[name], source)
     given = {field: choices.given[name] for name, field in _PER_NODE.items() if name in choices}
     sources = {field: each.source for field, each in given.items()}
+    sources.update({"wiring": choices.given["mpi"].source} if "mpi" in choices else {})
     plain = {field: each.value for field, each in given.items()}
     return NodeOptions(env=variables, sources=sources, hook=not choices.get("no-hook"), **plain)
 
@@ -227,6 +214,8 @@ def _ssh(choices: Choices) -> Ssh:
 def _display(choices: Choices, env: Mapping[str, str], role: str) -> Display:
     template = env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
     label = choices.get("label", torchrun.label(template, role) if template else DEFAULT_LABEL)
+    if choices.get("prefix-output-with-timestamp"):
+        label = "{time} " + label
     return Display(
         label="" if choices.get("no-label") else label,
         fold=not choices.get("no-fold"),

@@ -11,9 +11,9 @@ import sys
 from rankrun import __version__
 from rankrun.errors import USAGE, UsageError
 
-COMMANDS = ("run", "plan", "runs", "logs", "report", "top", "stacks", "stop")
+COMMANDS = ("run", "plan", "runs", "logs", "report", "top", "stacks", "stop", "submit")
 # Kept free, so that a command line which works today means the same when these arrive.
-RESERVED = ("doctor", "check", "setup", "submit")
+RESERVED = ("doctor", "check", "setup")
 
 
 def main() -> int:
@@ -21,7 +21,7 @@ def main() -> int:
     gc.set_threshold(50_000)  # collecting while modules load finds nothing, and takes a tenth of the start-up
     words = sys.argv[1:]
     try:
-        if words[:1] in (["--version"], ["-V"]):
+        if words[:1] in (["--version"], ["-V"], ["-v"]):
             print(f"rankrun {__version__}")
             return 0
         if words and words[0] in RESERVED:

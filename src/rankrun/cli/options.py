@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any, Callable, NamedTuple
 
+from rankrun.cli import horovodrun
 from rankrun.cli import values as v
 from rankrun.record import labels
 
@@ -17,6 +18,7 @@ class Option(NamedTuple):
     repeats: bool = False
     torchrun: bool = False  # has a PET_* variable
     path: bool = False  # in rankrun.toml, it is relative to that file
+    refusal: str = ""  # what to do instead
 
     @property
     def name(self) -> str:
@@ -36,6 +38,7 @@ def _torchrun(flags: str, metavar: str, convert: Callable[[str], Any], help: str
     return Option(flags, metavar, convert, help, torchrun=True)
 
 
+RUNTIMES = ("docker", "podman", "apptainer", "enroot", "pyxis")
 _USE_GREP = "every line is kept, so search with rankrun logs --grep"
 
 # fmt: off
@@ -52,7 +55,8 @@ GROUPS = {
         _switch("-m --module", "PROGRAM is a Python module", torchrun=True),
         Option("-x --env", "NAME[=VALUE]", str, "set a variable for the ranks, or pass on this shell's", repeats=True),
         _switch("--mpi", "wire the ranks up with mpirun, for programs that use MPI"),
-        Option("--mpi-args", "ARGS", shlex.split, "more arguments for that mpirun"),
+        Option("--mpi-args", "ARGS", shlex.split, "more arguments for that mpirun; with --mpi=TYPE, srun is used"),
+        _switch("--no-mpi", "start no MPI, even for a program that seems to need it"),
         Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
     ],
     "settings": [
@@ -64,9 +68,15 @@ GROUPS = {
         _switch("--no-hook", "load nothing of rankrun's into Python ranks"),
         _switch("--no-config", "read no rankrun.toml"),
     ],
+    "containers": [
+        Option("--container", "IMAGE", v.image, "run each node's ranks in a container of this image"),
+        Option("--container-runtime", "NAME", v.choice(*RUNTIMES), f"{', '.join(RUNTIMES)} (default: found)"),
+        Option("--mount", "PATH[:TARGET][:ro]", v.mount, "besides the working directory", repeats=True, path=True),
+        Option("--container-args", "ARGS", shlex.split, "more arguments for the runtime"),
+    ],
     "ssh": [
-        Option("--ssh-port", "PORT", v.port, "the port of sshd"),
-        Option("--ssh-identity", "FILE", v.nonempty, "the private key", path=True),
+        Option("-p --ssh-port", "PORT", v.port, "the port of sshd"),
+        Option("-i --ssh-identity --ssh-identity-file", "FILE", v.nonempty, "the private key", path=True),
         Option("--ssh-option", "KEY=VALUE", v.nonempty, "any option of ssh -o", repeats=True),
     ],
     "output": [
@@ -107,8 +117,18 @@ GROUPS = {
         Option("--numa-binding", "MODE", v.numa_binding, "node, socket, exclusive or core-complex"),
         _torchrun("--monitor-interval", "SECONDS", v.seconds(0), "always met: an exit is noticed at once"),
     ],
-    # Not in --help: accepted at their defaults, and otherwise refused with the reason.
+    "as in horovodrun (its tuning, timeline, stall and logging flags work too)": [
+        _switch("--gloo", "run an installed Horovod over Gloo (default: MPI if it has that)"),
+        Option("--network-interface --network-interfaces", "NAME", v.names, "as --network", repeats=True),
+        _switch("--tcp", "as --fabric tcp"),
+        _switch("--prefix-output-with-timestamp -prefix-timestamp", "put the time in each label"),
+    ],
+    # Not in --help.
     "": [
+        *(Option(f"--{flag}", "VALUE", convert, "") for flag, (_, convert) in horovodrun.VALUES.items()),
+        *(_switch(f"--{flag}", "") for flag in (*horovodrun.SWITCHES, "disable-cache")),
+        *(Option(flags, None, bool, "", refusal=instead) for flags, instead in horovodrun.REFUSED.items()),
+        # Accepted at their defaults, and otherwise refused with the reason.
         _torchrun("--max-restarts", "N", v.only("0", "a failed job is not restarted. Leave it out"), ""),
         _torchrun("--start-method", "NAME", v.only("spawn", "each rank is a new interpreter. Leave it out"), ""),
         _torchrun("--event-log-handler", "NAME", v.only("null", "events go to the run directory. Leave it out"), ""),

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from rankrun import redact, text
 from rankrun.plan.model import NodePlan, Plan, Setting
-from rankrun.plan.names import IDENTITY, NETWORK
+from rankrun.plan.names import HOROVOD, IDENTITY, NETWORK
 
 # These count up, so a line for each rank or node would bury the rest.
 _COUNTERS = {"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "RANKRUN_NODE", "TF_CONFIG"}
+_COUNTERS |= {"HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_CROSS_RANK", "HOROVOD_HOSTNAME"}
 _MOST_PLACEMENTS = 16
 
 
@@ -34,7 +35,7 @@ def print_table(plan: Plan) -> None:
     from rich.text import Text
 
     mpirun = ["", shlex.join(plan.mpirun)] if plan.mpirun else []
-    print(text.printable("\n".join(["; ".join(plan.summary), "", *_placement(plan), *mpirun, ""])))
+    print(text.printable("\n".join(["; ".join(plan.summary), "", *_placement(plan), *_containers(plan), *mpirun, ""])))
     console = Console(highlight=False) if sys.stdout.isatty() else Console(width=100_000)
     rows = list(folded(plan))
     with console.capture() as captured:
@@ -83,6 +84,14 @@ def _placement(plan: Plan) -> Iterator[str]:
         yield f"{name:{max(map(len, names))}}  {ranks}" + f", {len(group[0].ranks)} each" * (len(group) > 1)
 
 
+def _containers(plan: Plan) -> Iterator[str]:
+    commands: dict[str, list[str]] = {}
+    for node in plan.nodes:
+        commands.setdefault(shlex.join(node.container), []).append(node.name)
+    for command, names in commands.items():
+        yield from ("", f"{text.nodes(names)}: {command}") if command else ()
+
+
 def _variants(plan: Plan) -> dict[str, dict[tuple[Setting, str], list[str]]]:
     """By name, each distinct setting (with the local ranks it is for, if not all) and the nodes that have it."""
     found: dict[str, dict[tuple[Setting, str], list[str]]] = {}
@@ -94,7 +103,7 @@ def _variants(plan: Plan) -> dict[str, dict[tuple[Setting, str], list[str]]]:
 
 def _rows(node: NodePlan) -> Iterator[tuple[str, Setting, str]]:
     for name, setting in node.settings.items():
-        yield name, setting._replace(value="(each node's own)") if name in _COUNTERS & set(IDENTITY) else setting, ""
+        yield name, setting._replace(value="(each node's own)") if name in _COUNTERS - {"TF_CONFIG"} else setting, ""
     by_rank: dict[tuple[str, Setting], list[int]] = {}
     for rank in node.ranks:
         for name, setting in [*rank.settings.items(), *([("CPU binding", rank.cpus)] if rank.cpus else [])]:
@@ -132,7 +141,7 @@ def _exports(node: NodePlan, alone: bool) -> Iterator[str]:
     if alone:  # the other launcher may well run this on several nodes, where loopback would break the job
         yield "# Addresses and interfaces are left out. To get them, plan for all the hosts."
     for name, (value, source, reason) in node.settings.items():
-        if name in IDENTITY or source == "site" or (alone and source == "derived" and name in NETWORK):
+        if name in (*IDENTITY, *HOROVOD) or source == "site" or (alone and source == "derived" and name in NETWORK):
             continue
         if redact.value(name, value) != value or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             yield f"# {_comment(name)} is left out: it is secret, or no name that a shell can export"

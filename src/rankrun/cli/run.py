@@ -17,6 +17,7 @@ anything else runs as given. Everything after PROGRAM belongs to it.
 
 other commands, each with its own --help:
   rankrun plan [OPTIONS]               show every setting and its reason
+  rankrun submit slurm|kubernetes ...  submit it to a cluster
   rankrun runs                         list past and running jobs
   rankrun logs [RUN]                   show a job's output
   rankrun report [RUN]                 give its verdict again, or as a web page
@@ -31,7 +32,21 @@ def main(words: list[str]) -> int:
         from rankrun.cli import jobspec
         from rankrun.control.launch import launch
 
-        choices, program = jobspec.read(words, (), _USAGE, _DESCRIPTION)
-        if not program:
-            raise UsageError("no program was given. Try rankrun -np 2 train.py, or see rankrun --help.")
-        return launch(*jobspec.build(choices, program, os.environ))
+        try:
+            choices, program = jobspec.read(words, (), _USAGE, _DESCRIPTION)
+            if not program:
+                raise UsageError("no program was given. Try rankrun -np 2 train.py, or see rankrun --help.")
+            spec, warnings = jobspec.build(choices, program, os.environ)
+        except UsageError as error:
+            _tell_platform(error)
+            raise
+        return launch(spec, warnings)
+
+
+def _tell_platform(error: UsageError) -> None:
+    """There, the console is hard to get at."""
+    from rankrun.cluster.platforms import kubernetes, sagemaker
+    from rankrun.record import verdict_file
+
+    if target := sagemaker.failure_file(os.environ) or kubernetes.termination_log():
+        verdict_file.write(target, f"job could not start: {error}", failed=True)

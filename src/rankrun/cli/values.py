@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from typing import Callable
 
 from rankrun import text
+from rankrun.spec import Mount
 from rankrun.wire.options import MOST_SLOTS
 
 
@@ -41,6 +43,39 @@ def seconds(least: float) -> Callable[[str], float]:
         return value
 
     return convert
+
+
+def duration(word: str) -> float:
+    """With a unit, or in Slurm's [DAYS-]HOURS:MINUTES:SECONDS. A bare number means minutes there and seconds here."""
+    if match := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-9]{2}):([0-9]{2})", word.strip()):
+        return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1)))
+    if re.fullmatch(r"[0-9.]+\s*(s|m|min|h)", word.strip().lower()):
+        return seconds(1)(word)
+    raise ValueError("expected a time with its unit, such as 90m or 12h, or 1-12:00:00")
+
+
+def number(word: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", word.strip()):
+        raise ValueError("expected a number, such as 2 or 0.5")
+    return float(word) if "." in word else int(word)
+
+
+def image(word: str) -> str:
+    """A path is made absolute, and so told from a name."""
+    word = os.path.expanduser(nonempty(word).strip())
+    if word.startswith("-"):
+        raise ValueError("expected the name or the path of an image")
+    is_path = word.startswith((".", "/")) or (word.endswith((".sif", ".sqsh", ".squashfs")) and ":" not in word)
+    return os.path.abspath(word) if is_path else word
+
+
+def mount(word: str) -> Mount:
+    source, *rest = word.split(":")
+    mode = rest.pop().lower() if rest and rest[-1].lower() in ("ro", "rw") else "rw"
+    if not source or len(rest) > 1 or (rest and not rest[0].startswith("/")):
+        raise ValueError("expected PATH or PATH:/TARGET, with :ro after it if need be")
+    source = os.path.abspath(os.path.expanduser(source))
+    return Mount(source, rest[0] if rest else source, mode == "ro")
 
 
 def size(word: str) -> int:

@@ -43,7 +43,7 @@ def local_command() -> list[str]:
 
 
 @functools.cache
-def payload() -> bytes:
+def payload(own_python: bool = True) -> bytes:
     """What to send once READY has been seen."""
     import json
     import zlib
@@ -57,7 +57,7 @@ def payload() -> bytes:
         sources["pynvml.py"] = _read(nvml)
     bundle = zlib.compress(json.dumps(sources).encode(), 1)
     loader = f"{sources['rankrun/agent/loader.py']}\nboot({len(bundle)})\n".encode()
-    lines = [sys.executable, os.environ.get("LD_LIBRARY_PATH", ""), str(len(loader))]
+    lines = [sys.executable * own_python, os.environ.get("LD_LIBRARY_PATH", ""), str(len(loader))]
     return b"".join(os.fsencode(line.replace("\n", " ")) + b"\n" for line in lines) + loader + bundle
 
 

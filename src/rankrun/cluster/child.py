@@ -16,6 +16,14 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "RANKRUN_TOKEN"}
 
 
+def _pmi() -> list[int]:
+    """The descriptor through which srun wires up an MPI rank."""
+    with suppress(KeyError, ValueError, OSError, OverflowError):
+        if os.get_inheritable(fd := int(os.environ["PMI_FD"])) and fd > 2:
+            return [fd]
+    return []
+
+
 class Child:
     def __init__(self, argv: list[str]) -> None:
         ours, theirs = socket.socketpair()
@@ -25,7 +33,13 @@ class Child:
                 # In a session of its own, so that Ctrl-C reaches only us and ranks get it once, from their agent.
                 link = theirs.fileno()
                 self.process = subprocess.Popen(
-                    argv, stdin=link, stdout=link, stderr=errors_end, env=environment(), start_new_session=True
+                    argv,
+                    stdin=link,
+                    stdout=link,
+                    stderr=errors_end,
+                    env=environment(),
+                    start_new_session=True,
+                    pass_fds=_pmi(),
                 )
             except OSError:
                 os.close(self.errors)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from rankrun.cluster import child
 from rankrun.spec import JobSpec
+from rankrun.wire.facts import Facts
 from rankrun.wire.messages import Program
 
 # These describe the launching machine or this login on it. A remote rank keeps its own node's values.
@@ -26,6 +29,12 @@ _LOCAL_NAMES = frozenset(
     }
 )
 _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "DBUS_", "SUDO_", "VSCODE_", "SLURM_", "SLURMD_", "PBS_", "LSB_")
+# These describe the software of the launching machine, which an image replaces.
+_OF_SOFTWARE = re.compile(
+    r"PATH|LD_\w+|PYTHON(PATH|HOME|USERBASE|STARTUP)|VIRTUAL_ENV\w*|_?(CONDA|MAMBA|PYENV|LMOD|MODULE|SPACK)\w*|LOADEDMODULES"
+    r"|(CUDA|CUDNN|NCCL|MPI|ROCM|JAVA)_(HOME|PATH|ROOT|VERSION)|OPAL_PREFIX|(MAN|INFO|C|LIBRARY_|PKG_CONFIG_|CMAKE_PREFIX_)PATH"
+    r"|BASH_(ENV|FUNC_.*)|ENV|LANG|LC_\w+|(SSH|XDG|DBUS|SUDO)_\w+|(SSL_CERT|REQUESTS_CA|CURL_CA)_\w+"
+)
 DEVICE_MASKS = tuple(f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "NVIDIA", "HIP", "ROCR"))
 
 
@@ -40,4 +49,18 @@ def program(spec: JobSpec, remote: bool) -> Program:
         # Scripts size their loaders by it, and the agent's step was started without it.
         env.update({name: spec.env[name] for name in ("SLURM_CPUS_PER_TASK",) if spec.detected and name in spec.env})
     given = {name: variable.value for name, variable in spec.node.env.items()}
-    return Program(spec.argv, spec.cwd, {**env, "PWD": spec.cwd, **given}, spec.mpi is not None)
+    return Program(spec.argv, spec.cwd, {**spec.platform_env, **env, "PWD": spec.cwd, **given}, spec.wiring == "mpi")
+
+
+def in_container(spec: JobSpec, outside: Program, node: Facts, numbers_gpus_anew: bool) -> Program:
+    """The image keeps its own software, and the node's scheduler still has its say."""
+    env = {**outside.env, **(node.outside.env if node.outside else {})}
+    masks = ("CUDA_VISIBLE_DEVICES",) * (numbers_gpus_anew and any(gpu.vendor == "nvidia" for gpu in node.gpus or ()))
+
+    def is_left_out(name: str) -> bool:
+        return name in (*masks, "NVIDIA_VISIBLE_DEVICES") or name in _LOCAL_NAMES or bool(_OF_SOFTWARE.fullmatch(name))
+
+    kept = {name: value for name, value in env.items() if not is_left_out(name)}
+    return outside._replace(
+        env={**kept, **{name: given.value for name, given in spec.node.env.items() if name not in masks}}
+    )

@@ -5,16 +5,34 @@ from __future__ import annotations
 from collections import deque
 from typing import Callable
 
-from rankrun.cluster import bootstrap, child, schedulers, ssh
+from rankrun.cluster import bootstrap, child, environment, schedulers, ssh
 from rankrun.cluster.process import AgentProcess
 from rankrun.plan.model import Finding
 from rankrun.reactor.loop import Loop
 from rankrun.spec import Host, JobSpec
+from rankrun.wire.messages import Program
 
 PARALLEL = 32
 # A login that takes longer gives up its place, so that dead hosts cannot keep the rest from being tried.
 _SLOW = 5.0
 _RETRIES = 6
+
+
+def prepare(
+    spec: JobSpec,
+    host: Host,
+    process: AgentProcess,
+    on_ready: Callable[[Program], object],
+    on_failure: Callable[[Finding], object],
+) -> None:
+    """From an agent that has said hello to one that stands where the ranks will, and the program for it."""
+    program = environment.program(spec, remote=not ssh.is_this_machine(host, spec.ssh))
+    if spec.container:
+        from rankrun.cluster.containers.entry import enter
+
+        enter(spec, host, process, program, on_ready, on_failure)
+    else:
+        on_ready(program)
 
 
 class Launcher:
@@ -23,7 +41,7 @@ class Launcher:
         loop: Loop,
         spec: JobSpec,
         hosts: list[Host],
-        on_ready: Callable[[Host, AgentProcess], object],
+        on_ready: Callable[[Host, AgentProcess, Program], object],
         on_failure: Callable[[Finding], object],
     ) -> None:
         self.processes: list[AgentProcess] = []
@@ -32,6 +50,7 @@ class Launcher:
         self._queue = deque((host, 0) for host in hosts)
         self._connecting: set[AgentProcess] = set()
         self._latest: dict[str, AgentProcess] = {}
+        self._said: dict[str, str] = {}  # at the last try
         self._cancelled = False
         loop.after(0, self._advance)
 
@@ -43,9 +62,12 @@ class Launcher:
         if name not in self._latest:
             return "its turn had not come"
         process = self._latest[name]
+        if process.in_container:
+            return f"its container is starting: {process.last_line()}".rstrip(": ")
         if bootstrap.READY.decode() in process.said():
             return "the login worked, but Python did not start"
-        return f"the login's last words were: {process.last_line()}" if process.last_line() else ""
+        said = process.last_line() or self._said.get(name)
+        return f"the login's last words were: {said}" if said else ""
 
     def _advance(self) -> None:
         while self._queue and len(self._connecting) < PARALLEL and not self._cancelled:
@@ -64,7 +86,11 @@ class Launcher:
         def ready(process: AgentProcess) -> None:
             self._release(process)
             if not self._cancelled:
-                self._on_ready(host, process)
+                prepare(self._spec, host, process, arrived, self._on_failure)
+
+        def arrived(program: Program) -> None:
+            if not self._cancelled:
+                self._on_ready(host, self._latest[host.name], program)
 
         def retry() -> None:
             self._queue.append((host, tries + 1))
@@ -79,6 +105,9 @@ class Launcher:
             elif host.cpus and bootstrap.READY.decode() not in said:
                 message = f"srun did not start a step: {process.last_line() or 'it said nothing'}"
                 self._on_failure(Finding("slurm.no-step", "error", [host.name], message, "Is the job still running?"))
+            elif self._spec.late_hosts and ssh.may_be_starting(said):
+                self._said[host.name] = process.last_line()
+                self._loop.after(min(2.0, 0.1 * (tries + 1)), retry)
             elif tries < _RETRIES and ssh.worth_retrying(said):
                 self._loop.after(0.1 * 2**tries, retry)
             else:

@@ -28,6 +28,8 @@ class AgentProcess:
         on_ready: Callable[[AgentProcess], object],
         on_failure: Callable[[AgentProcess], object],
     ) -> None:
+        self.on_failure = on_failure
+        self.in_container = False
         self._loop, self._on_ready = loop, on_ready
         self._stdout = self._stderr = b""
         self._greeted = self.answered = False
@@ -37,7 +39,12 @@ class AgentProcess:
         self.link = Link(loop, child.link, child.link)
         self.link.on_noise = self._noise
         self.link.on_packet = self._first_packet
-        self.link.on_close = lambda _: self.when_ended(lambda: on_failure(self))
+        self.link.on_close = lambda _: self.when_ended(lambda: self.on_failure(self))
+
+    def expect_another(self, on_ready: Callable[[AgentProcess], object]) -> None:
+        """The agent is about to hand the link to one in a container."""
+        self._on_ready, self._greeted, self.in_container = on_ready, False, True
+        self.link.on_noise, self.link.on_packet = self._noise, self._first_packet
 
     def said(self) -> str:
         """What it wrote outside the protocol: before the agent started, everything; afterwards, what came since."""
@@ -77,7 +84,7 @@ class AgentProcess:
         self._stdout += data
         if not self._greeted and bootstrap.READY in self._stdout:
             self._greeted = True
-            self.link.write(bootstrap.payload())
+            self.link.write(bootstrap.payload(own_python=not self.in_container))
         self._stdout = self._stdout[-_KEPT:]
 
     def _first_packet(self, packet: object) -> None:
@@ -114,7 +121,7 @@ def end_all(loop: Loop, processes: list[AgentProcess]) -> None:
         return not left
 
     ticker = loop.every(0.002, lambda: None)
-    loop.run_until(all_ended, 0.5)
+    loop.run_until(all_ended, 10.0 if any(process.in_container for process in left) else 0.5)
     left = [process for process in processes if not process.ended()]
     for process in left:
         process.terminate()

@@ -37,6 +37,7 @@ class Step(NamedTuple):
     name: str
     meeting: Rendezvous | None  # None if it is the only one
     task: list[int] | None  # see NodeOptions
+    pmi: bool = False
 
 
 def detect(env: Mapping[str, str]) -> Allocation | Step | None:
@@ -122,7 +123,8 @@ def _slurm_step(env: Mapping[str, str]) -> Step:
         )
     port, token = _PORTS[(job * 101 + step) % len(_PORTS)], env.get("RANKRUN_TOKEN") or None
     meeting = Rendezvous(nodes[0].name, port, tasks, name, True, rank, rank == 0, token, one_console=True)
-    return Step(name, meeting, [local, per_node[node], node, len(nodes)] if tasks > len(nodes) else None)
+    task = [local, per_node[node], node, len(nodes)] if tasks > len(nodes) else None
+    return Step(name, meeting, task, pmi="PMIX_RANK" in env or "PMI_RANK" in env)
 
 
 _WAY_OUT = "If they are left over from another job, unset them, or pass --standalone or -H."

@@ -34,6 +34,8 @@ _THROTTLED = re.compile(r"(kex|ssh)_exchange_identification|Exceeded MaxStartups
 def is_this_machine(host: Host, ssh: Ssh) -> bool:
     """Such a host needs no sshd. Another user or port means something else on the same machine, such as a container."""
     name, own = host.name.lower(), os.uname().nodename.lower()
+    if host.here:
+        return True
     if host.cpus or (host.user and host.user != _own_user()):
         return False
     if name in ("localhost", "127.0.0.1", "::1"):
@@ -54,6 +56,10 @@ def command(host: Host, ssh: Ssh) -> list[str]:
 
 def worth_retrying(said: str) -> bool:
     return bool(_THROTTLED.search(said))
+
+
+def may_be_starting(said: str) -> bool:
+    return bool(re.search(r"Could not resolve|Connection (refused|timed out|reset|closed)|No route to host", said))
 
 
 def explain(name: str, said: str) -> Finding:

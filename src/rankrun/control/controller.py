@@ -14,7 +14,7 @@ from rankrun.control.desk import Desk
 from rankrun.control.fleet import Fleet, Peer
 from rankrun.control.mpi import MpiRelay
 from rankrun.control.muster import Muster
-from rankrun.control.session import Session, hostname
+from rankrun.control.session import Session
 from rankrun.control.stdin import StdinFeed
 from rankrun.control.watch import Watch, sample_interval
 from rankrun.diagnose import findings, verdict
@@ -58,7 +58,7 @@ class Controller:
 
     def run(self) -> int:
         session = self._session
-        session.on_signals(lambda number: self._signalled(hostname(), number))
+        session.on_signals(lambda number: self._signalled(self._session.name, number))
         self._loop.on_signal(signal.SIGTSTP, self._suspend)
         session.recorder.open(self._run_id)
         self._desk.open()
@@ -87,13 +87,13 @@ class Controller:
 
     def survey(self) -> tuple[list[Node], Plan] | int:
         """The first half of `run`. Returns an exit status only if it was interrupted."""
-        self._session.on_signals(lambda number: self._signalled(hostname(), number))
+        self._session.on_signals(lambda number: self._signalled(self._session.name, number))
         try:
             plan = self._muster.plan() or Plan(0, [], merged(self._muster.findings), [])
             self._fleet.on_packet, self._fleet.on_lost = self._receive, self._lost
             self._ask_all(m.Finish(), m.Finished, lambda: False, self._spec.node_timeout)
             failed = self._trouble or bool(self._muster.problems())
-            self._tell_joined(verdict.Verdict(COULD_NOT_START * failed, f"see the plan on {hostname()}", {}))
+            self._tell_joined(verdict.Verdict(COULD_NOT_START * failed, f"see the plan on {self._session.name}", {}))
         finally:
             self._muster.close()
         self._session.console.close()
@@ -113,7 +113,9 @@ class Controller:
             self._announce(findings.line(finding, len(plan.nodes)))
         placement = {node.name: [node.ranks[0].rank, len(node.ranks)] for node in plan.nodes}
         logs = directory and os.path.abspath(layout.attempt(directory, 0))
-        self._event("start", world_size=plan.world_size, nodes=placement, logs=logs, mpi=bool(plan.mpirun))
+        self._event(
+            "start", world_size=plan.world_size, nodes=placement, logs=logs, mpi=plan.wiring not in ("", "gloo")
+        )
         nodes = {rank.rank: node.name for node in plan.nodes for rank in node.ranks}
         self._watch = self._desk.watch = Watch(session, self._fleet, nodes, self._announce, self._event)
         self._fleet.ping()  # while the nodes are idle, for a good reading of their clocks
@@ -126,7 +128,7 @@ class Controller:
                 session.add_rank(rank.rank, node.name, rank.local_rank)
             if peer.joined:
                 peer.link.send(m.Planned({**document, "nodes": [stored], "findings": [], "addresses": []}))
-            peer.link.send(self._start_order(node, plan.world_size))
+            peer.link.send(self._start_order(node, plan))
             if spec.stdin_rank is not None and spec.stdin_rank in ranks and not peer.joined:
                 self._stdin = StdinFeed(session, peer.link, spec.stdin_rank)
 
@@ -135,7 +137,7 @@ class Controller:
                 session, self._fleet, plan, self._event, lambda: bool(self._running), lambda: self._trouble
             )
 
-    def _start_order(self, node: NodePlan, world_size: int) -> m.Start:
+    def _start_order(self, node: NodePlan, plan: Plan) -> m.Start:
         return m.Start(
             [
                 m.RankStart(r.rank, exported(r.settings), text.numbers(r.cpus.value) if r.cpus else None, r.gpu)
@@ -145,9 +147,11 @@ class Controller:
             list(node.unset),
             self._spec.node.hook,
             self._spec.stdin_rank,
-            self._session.draft_interval(world_size),
+            self._session.draft_interval(plan.world_size),
             self._session.console.verbatim,
-            sample_interval(self._session, world_size),
+            sample_interval(self._session, plan.world_size),
+            plan.wiring,
+            serves_store=node is plan.nodes[0] and "HOROVOD_GLOO_RENDEZVOUS_PORT" in node.settings,
         )
 
     def _stop(self) -> None:

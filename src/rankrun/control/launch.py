@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from rankrun.control.controller import Controller
-from rankrun.control.session import Session, hostname
+from rankrun.control.session import Session
 from rankrun.diagnose import verdict
 from rankrun.plan.model import Finding, Node, Plan
 from rankrun.spec import JobSpec
@@ -39,7 +39,7 @@ def _lead(spec: JobSpec, warnings: list[str]) -> Controller | int:
     except OSError as error:
         message = f"cannot listen on port {spec.rendezvous.port}: {os.strerror(error.errno or 0)}"
         fix = "Choose another port on all nodes, and see that only one of them has --node-rank 0."
-        finding = Finding("join.port-busy", "error", [hostname()], message, fix)
+        finding = Finding("join.port-busy", "error", [session.name], message, fix)
         session.recorder.event("refused", findings=dump([finding]))
         return session.conclude(verdict.judge("", session.recorder.events))
     return Controller(session, server) if server else Member(session).run()

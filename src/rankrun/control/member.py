@@ -6,24 +6,29 @@ a controller could choose what runs here: the command, directory, environment an
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
+import shutil
 import signal
 
 from rankrun import text
-from rankrun.cluster import child, environment, join
+from rankrun.cluster import child, join, launcher
 from rankrun.cluster.process import AgentProcess, end_all
-from rankrun.control.session import Session, hostname
+from rankrun.control.session import Session
 from rankrun.control.stdin import StdinFeed
 from rankrun.diagnose import verdict
 from rankrun.plan.model import Finding
 from rankrun.plan.names import SETTABLE, STALE, WATCHED, among
 from rankrun.reactor.link import HIGH_WATER, Link, pulse
 from rankrun.record import layout
+from rankrun.spec import Host
 from rankrun.wire import messages as m
 from rankrun.wire.codec import dump
 from rankrun.wire.framing import Packet
 
 _SAFE_NAME = re.compile(r"\w[\w.#-]{0,99}", re.ASCII)
+_MPI_DAEMONS = ("orted", "prted", "hydra_pmi_proxy")
 
 
 class Member:
@@ -31,19 +36,21 @@ class Member:
         assert session.spec.rendezvous
         self._session, self._spec, self._loop = session, session.spec, session.loop
         self._meeting = session.spec.rendezvous
-        self._name, self._run_id = hostname(), ""
+        self._name, self._run_id = session.name, ""
         self._controller: Link | None = None
         self._outcome: verdict.Verdict | None = None
         self._ranks: list[int] = []
         self._stdin: StdinFeed | None = None
-        self._told = self._ready = self._prepared = self._finished = self._paused = False
+        self._program: m.Program | None = None
+        self._mpirun = ""
+        self._told = self._prepared = self._finished = self._paused = False
         self._agent = AgentProcess(self._loop, child.local_agent(), self._agent_ready, self._agent_ended)
 
     def run(self) -> int:
         self._session.on_signals(self._signalled)
         self._session.recorder.event("launch")
         try:
-            self._loop.run_until(lambda: self._ready or self._outcome)
+            self._loop.run_until(lambda: self._program or self._outcome)
             if not self._outcome:
                 self._join()
             self._loop.run_until(lambda: self._outcome)
@@ -102,13 +109,14 @@ class Member:
         agent = self._agent.link
         if isinstance(packet, m.Prepare) and not self._prepared:
             self._prepared = True
-            program = environment.program(self._spec, remote=False)
-            agent.send(m.Prepare(program, self._spec.node_timeout, packet.beacon, WATCHED))
+            agent.send(m.Prepare(self._program, self._spec.node_timeout, packet.beacon, WATCHED))
         elif isinstance(packet, m.Start) and not self._ranks:
             self._start(packet)
         elif isinstance(packet, (m.Explore, m.Inspect, m.Notify, m.Stop, m.Finish, m.Pause)):
             self._paused = isinstance(packet, m.Pause) and packet.paused
             agent.send(packet)
+        elif isinstance(packet, m.RunMpi):
+            self._run_daemon(packet)
         elif isinstance(packet, m.Ping):
             agent.send(packet)
         elif isinstance(packet, m.Notice):
@@ -139,10 +147,28 @@ class Member:
                 draft_interval=drafts,
                 verbatim=session.console.verbatim,
                 stdin_rank=stdin_rank,
+                wiring="" if order.wiring == "launched" and not self._meeting.token else order.wiring,
             )
         )
         if stdin_rank is not None and stdin_rank in self._ranks:
             self._stdin = StdinFeed(session, self._agent.link, stdin_rank)
+
+    def _run_daemon(self, order: m.RunMpi) -> None:
+        """Only this node's own, with no shell. It then obeys mpirun, so the controller must have known the token."""
+        try:
+            words = shlex.split(order.argv[-1]) if self._meeting.token and self._mpirun and order.argv else []
+        except ValueError:
+            words = []
+        names = [os.path.basename(word) for word in words]
+        start = next((index for index, name in enumerate(names) if name in _MPI_DAEMONS), None)
+        if start is None:
+            self._distrust("a command to run")
+            return
+        folders = [os.path.dirname(path) for path in (self._mpirun, os.path.realpath(self._mpirun))]
+        daemon = shutil.which(names[start], path=os.pathsep.join(folders)) or names[start]
+        self._agent.link.send(
+            m.RunMpi([daemon, *(word for word in words[start + 1 :] if word != ")")], is_mpirun=False)
+        )
 
     def _from_agent(self, packet: Packet) -> None:
         if isinstance(packet, m.InputTaken) and self._stdin:
@@ -152,6 +178,8 @@ class Member:
             self._session.output(packet)
             if packet.form == m.DRAFT:
                 return
+        if isinstance(packet, m.Prepared) and packet.facts.mpirun:
+            self._mpirun = packet.facts.mpirun.path
         self._finished |= isinstance(packet, m.Finished)
         if self._controller:
             self._controller.send(packet)
@@ -159,8 +187,14 @@ class Member:
                 self._agent.link.listen(False)
 
     def _agent_ready(self, agent: AgentProcess) -> None:
-        self._ready = True
-        agent.link.on_packet = self._from_agent
+        def arrived(program: m.Program) -> None:
+            self._program = program
+            agent.link.on_packet, agent.on_failure = self._from_agent, self._agent_ended
+
+        def failed(finding: Finding) -> None:
+            self._end("refused", findings=dump([finding]))
+
+        launcher.prepare(self._spec, Host(self._name, here=True), agent, arrived, failed)
 
     def _agent_ended(self, agent: AgentProcess) -> None:
         if not self._finished:

@@ -7,11 +7,10 @@ from typing import Callable
 
 from rankrun import text
 from rankrun.agent.routes import TIMEOUT as ROUTE_TIMEOUT
-from rankrun.cluster import environment, ssh
 from rankrun.cluster.launcher import Launcher
 from rankrun.cluster.process import AgentProcess, end_all
 from rankrun.control.fleet import Fleet, Peer
-from rankrun.control.session import Session, hostname
+from rankrun.control.session import Session
 from rankrun.plan import frameworks, network, planner, routes
 from rankrun.plan.model import Finding, Node, Plan, errors, merged
 from rankrun.spec import Host
@@ -29,7 +28,7 @@ class Muster:
         self.peers: list[Peer] = []  # in rank order
         self._session, self._fleet, self._run_id, self._cancelled = session, fleet, run_id, cancelled
         spec = self._spec = session.spec
-        self._hosts = spec.hosts or [Host(hostname())]
+        self._hosts = spec.hosts or [Host(session.name, here=True)]
         self._expected = spec.rendezvous.nodes if spec.rendezvous else len(self._hosts)
         self._settled: set[str] = set()  # have answered the question of the moment, or never will
         self._admission = None
@@ -125,11 +124,10 @@ class Muster:
             message = f"no result from the route test in {patience:g} s"
             self.findings.append(Finding("start.timeout", "error", late, message, "Raise --start-timeout."))
 
-    def _arrived(self, host: Host, process: AgentProcess) -> None:
+    def _arrived(self, host: Host, process: AgentProcess, program: m.Program) -> None:
         spec = self._spec
         peer = Peer(host.name, process.link, process, spec.node, host.slots)
         peer.node_rank = spec.rendezvous.node_rank if spec.rendezvous else None
-        program = environment.program(spec, remote=not ssh.is_this_machine(host, spec.ssh))
         self._fleet.add(peer, program, alone=self._expected == 1)
 
     def _failed(self, finding: Finding) -> None:

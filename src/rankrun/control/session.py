@@ -22,6 +22,7 @@ class Session:
         raise_limits()  # each node takes two descriptors
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.spec = spec
+        self.name = spec.node_name or os.uname().nodename.partition(".")[0] or "localhost"
         self.loop = Loop()
         self.console = Console(self.loop, spec.display)
         self.recorder = Recorder(self.loop, self.console, spec)
@@ -44,6 +45,11 @@ class Session:
         self.recorder.store(layout.REPORT, verdict.report)
         self.recorder.flush()
         self.console.end_output()
+        if self.spec.verdict_file:
+            from rankrun.record import verdict_file
+
+            if error := verdict_file.write(self.spec.verdict_file, verdict.text, failed=bool(verdict.exit_code)):
+                self.console.say(f"warning: {error}")
         if not silently:
             self.console.say(verdict.text)
         self.console.close()
@@ -53,7 +59,3 @@ class Session:
         self.recorder.output(output)
         if shown:
             self.console.output(output)
-
-
-def hostname() -> str:
-    return os.uname().nodename.partition(".")[0] or "localhost"

@@ -21,16 +21,17 @@ def wants_tf_config(nodes: list[Node], world: int) -> bool:
 
 
 def ports_needed(nodes: list[Node], counts: list[int]) -> list[int]:
-    """The first node's first two are PyTorch's and JAX's. Then each rank has one for TensorFlow."""
+    """The first node's first three are PyTorch's, JAX's and Horovod's. Then each rank has one for TensorFlow."""
     for_ranks = wants_tf_config(nodes, sum(counts))
-    return [2 * (index == 0) + count * for_ranks for index, count in enumerate(counts)]
+    return [3 * (index == 0) + count * for_ranks for index, count in enumerate(counts)]
 
 
-def apply(sheets: list[Sheet], addresses: list[str]) -> None:
+def apply(sheets: list[Sheet], addresses: list[str], keep_rank_variables: bool) -> None:
     world = sum(len(sheet.ranks) for sheet in sheets)
     hosts = [f"[{address}]" if ":" in address else address for address in addresses]
     for sheet in sheets:
-        _drop_stale(sheet)
+        if not keep_rank_variables:
+            _drop_stale(sheet)
         if world > 1:
             _accelerate(sheet)
         if hosts and len(sheets[0].node.survey.ports) > 1:
@@ -79,7 +80,7 @@ def _tensorflow(sheets: list[Sheet], hosts: list[str], world: int) -> None:
     workers = [
         f"{host}:{port}"
         for sheet, host in zip(sheets, hosts)
-        for port in sheet.node.survey.ports[2 * (sheet is sheets[0]) :][: len(sheet.ranks)]
+        for port in sheet.node.survey.ports[3 * (sheet is sheets[0]) :][: len(sheet.ranks)]
     ]
     if len(workers) < world:
         return

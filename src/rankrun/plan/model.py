@@ -65,6 +65,7 @@ class NodePlan(NamedTuple):
     ranks: list[RankPlan]
     unset: dict[str, Setting]  # inherited, and kept from the ranks
     limits: dict[str, Setting]
+    container: list[str] = []  # the command that starts it
 
 
 class Plan(NamedTuple):
@@ -72,8 +73,9 @@ class Plan(NamedTuple):
     nodes: list[NodePlan]
     findings: list[Finding]
     summary: list[str]  # phrases
-    mpirun: list[str] = []  # with --mpi
+    mpirun: list[str] = []  # what wires up MPI's ranks
     addresses: list[str] = []  # each node's, on the job's network
+    wiring: str = ""  # see wiring.py
 
     def document(self) -> dict[str, Any]:
         """As it is stored and printed."""

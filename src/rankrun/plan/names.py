@@ -27,6 +27,11 @@ NETWORK = (
     *("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"),
 )
 
+HOROVOD = (
+    *("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_CROSS_RANK", "HOROVOD_HOSTNAME"),
+    *("HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE", "HOROVOD_CROSS_SIZE"),
+    *("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+)
 SETTABLE = frozenset(
     {
         *IDENTITY,
@@ -49,7 +54,9 @@ SETTABLE = frozenset(
         *("OMPI_MCA_btl_openib_if_include", "OMPI_MCA_btl_openib_gid_index", "OMPI_MCA_btl_openib_ib_service_level"),
         *("OMPI_MCA_btl", "FI_TCP_IFACE"),
         # Frameworks
-        *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU"),
+        *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU", "RANKRUN_MPI"),
+        *HOROVOD,
+        *("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS", "HOROVOD_GLOO_IFACE"),
     }
 )
 
@@ -58,7 +65,8 @@ STALE = (
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_GTIDS"),
     *("OMPI_COMM_WORLD_*", "OMPI_MCA_orte_hnp_uri", "MV2_COMM_WORLD_*", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     *("PMI_RANK", "PMI_SIZE", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE", "JSM_NAMESPACE_*"),
-    *("NODE_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"),
+    *("NODE_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "HOROVOD_ELASTIC"),
+    *HOROVOD,
 )
 
 # What agents report of the ranks' environment. A final * matches any ending.

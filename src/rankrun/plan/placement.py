@@ -48,4 +48,5 @@ def _capacity(node: Node) -> int | None:
     devices = 0 if wanted == "cpu" else len(gpus.visible(node.facts))
     if devices or wanted == "gpu":
         return devices
-    return len(node.facts.cpus.allowed) if node.facts.cpus else 1
+    cpus = node.facts.cpus
+    return max(1, min(len(cpus.allowed), int(cpus.quota or len(cpus.allowed)))) if cpus else 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankrun import text
-from rankrun.plan import frameworks, gpus, identity, limits, mpi, nccl, network, placement, threads
+from rankrun.plan import frameworks, gpus, horovod, identity, limits, mpi, nccl, network, placement, threads, wiring
 from rankrun.plan.model import Finding, Node, Plan, merged
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -48,8 +48,15 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
             sheet.note("probe.unknown", f"the probe of {probe} failed ({error}), so the plan does without it")
     fabric = _fabric(sheets, addresses)
     ips = [address.ip for address in addresses]
-    frameworks.apply(sheets, ips)
-    mpirun = [] if spec.mpi is None else mpi.command(sheets, addresses, spec.mpi)
+    wired = wiring.choose(spec, sheets)
+    frameworks.apply(sheets, ips, keep_rank_variables=wired == wiring.INHERITED)
+    mpirun = mpi.command(spec, sheets, addresses) if wired == wiring.LAUNCHED else []
+    with_horovod = ""
+    if wired == wiring.GLOO:
+        with_horovod = horovod.over_gloo(sheets, addresses)
+    elif wired:
+        mpi.over_tcp(sheets, addresses)
+        with_horovod = horovod.over_mpi(sheets)
 
     summary = [
         f"{text.count(world, 'rank')} on {text.nodes(node.name for node in nodes)}",
@@ -58,12 +65,16 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
         "bound to CPUs" * any(sheet.ranks[0].cpus is not None for sheet in sheets),
         network.summary(addresses),
         fabric,
-        f"MPI through {mpirun[0]}" if mpirun else "",
+        f"in {spec.container.image}" if spec.container else "",
+        with_horovod,
+        f"MPI through {mpirun[0] if mpirun else 'srun'}" if wired in (wiring.LAUNCHED, wiring.INHERITED) else "",
         "MPI single copy off" * any(node.facts.single_copy is False for node in nodes),
         f"defaults from {', '.join(spec.config_files)}" * bool(spec.config_files),
     ]
     findings = merged(finding for sheet in sheets for finding in sheet.findings)
-    return Plan(world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)), mpirun, ips)
+    return Plan(
+        world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)), mpirun, ips, wired
+    )
 
 
 def _fabric(sheets: list[Sheet], addresses: list[Address]) -> str:

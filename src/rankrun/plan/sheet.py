@@ -68,4 +68,4 @@ class Sheet:
         self.findings.append(Finding(id, "error", [self.name], message, fix))
 
     def finished(self) -> NodePlan:
-        return NodePlan(self.name, self.settings, self.ranks, self.unset, self.limits)
+        return NodePlan(self.name, self.settings, self.ranks, self.unset, self.limits, self.facts.container)

@@ -112,6 +112,19 @@ class Qos(NamedTuple):
     forced_class: Optional[int] = None
 
 
+class HorovodBuild(NamedTuple):
+    version: str
+    gloo: bool
+    mpi: str  # the library that it is linked with, if any
+
+
+class Uses(NamedTuple):
+    """What the program's own files show."""
+
+    mpi: str = ""  # the evidence that it cannot do without
+    horovod: bool = False
+
+
 class Software(NamedTuple):
     """What the ranks would load."""
 
@@ -121,12 +134,15 @@ class Software(NamedTuple):
     providers: list[str] = []  # its drivers, such as mlx5
     net_plugins: list[str] = []  # NCCL's, by file name
     libfabric: bool = False
+    horovod: Optional[HorovodBuild] = None
 
 
 class Mpirun(NamedTuple):
     path: str = ""
     family: str = ""  # "openmpi" or "hydra"
     version: int = 0
+    srun: list[str] = []  # in a Slurm job, what srun --mpi can be
+    shim: str = ""  # the file that stands for a rank on this node
 
 
 class SiteValue(NamedTuple):
@@ -142,6 +158,25 @@ class System(NamedTuple):
     can_lock_memory: bool = False  # CAP_IPC_LOCK, which overrides the memlock limit
     shm_size: Optional[int] = None
     device_nodes: list[str] = []  # the kinds of accelerator that /dev has
+
+
+class Outside(NamedTuple):
+    """A node, as one who is about to start a container there needs to know it."""
+
+    runtimes: dict[str, str] = {}  # each with its program
+    unusable: dict[str, str] = {}  # and why
+    rootless_docker: bool = False
+    user: str = "root"
+    uid: int = 0
+    gid: int = 0
+    groups: list[int] = []
+    cpu_count: int = 0
+    shm_size: int = 0
+    memlock: int = -1  # the hard limit
+    may_lift_limits: bool = True  # root may
+    rdma_nodes: list[str] = []
+    env: dict[str, str] = {}  # the scheduler's variables and the GPU masks
+    missing: list[str] = []  # of the paths that were asked about
 
 
 class Facts(NamedTuple):
@@ -160,7 +195,10 @@ class Facts(NamedTuple):
     software: Optional[Software] = None
     system: Optional[System] = None
     single_copy: Optional[bool] = None  # whether one rank may read another's memory
-    mpirun: Optional[Mpirun] = None  # looked for only with --mpi
+    mpirun: Optional[Mpirun] = None  # looked for only if the job may need it
+    uses: Optional[Uses] = None
+    outside: Optional[Outside] = None  # only in answer to Scout
+    container: list[str] = []  # the command that started the one that this agent is in
     # Where this agent answers the route test; 0 in a job of one node.
     beacon_port: int = 0
     # Probe name to what went wrong with it.

@@ -42,7 +42,23 @@ class Program(NamedTuple):
     argv: list[str]
     cwd: str
     env: dict[str, str]  # laid over the agent's own
-    mpi: bool = False
+    mpi: bool = False  # look for mpirun, even if the program shows no need of it
+    container: list[str] = []  # to be reported among the facts
+
+
+class Scout(NamedTuple):
+    """In place of Prepare, to an agent that is to start a container. It answers with Prepared."""
+
+    program: Program
+    paths: list[str]
+
+
+class Enter(NamedTuple):
+    """Run this with the link as its stdin and stdout, and say no more."""
+
+    argv: list[str]
+    remove: list[str] = []  # ends a container that outlives that command
+    pass_signals: bool = True
 
 
 class Prepare(NamedTuple):
@@ -81,13 +97,15 @@ class Start(NamedTuple):
     draft_interval: Optional[float] = None  # None: only the stdin rank's drafts are wanted
     verbatim: bool = False  # leave carriage returns as they are
     sample_interval: float = 1.0
+    wiring: str = ""  # see plan/wiring.py
+    serves_store: bool = False  # Horovod's, at the address in `env`
 
 
 MPI_SHIM = "<shim>"  # in RunMpi, stands for a file of the agent's
 
 
 class RunMpi(NamedTuple):
-    """Start mpirun, or one of its daemons. A node that joins by itself does not accept this."""
+    """Start mpirun, srun, or one of mpirun's daemons. A node that joins by itself accepts only its own daemon."""
 
     argv: list[str]
     is_mpirun: bool
@@ -275,7 +293,7 @@ class Outcome(NamedTuple):
 
 
 Message = Union[
-    Ping, Pong, Prepare, Explore, Start, RunMpi, Inspect, Input, Notify, Stop, Pause, Finish,
+    Ping, Pong, Scout, Enter, Prepare, Explore, Start, RunMpi, Inspect, Input, Notify, Stop, Pause, Finish,
     Hello, Prepared, Explored, Started, InputTaken, Unheard,
     MpiLogin, MpiEnded, Sampled, Inspected, Raised, Left, Doomed, Exited, Stopped, Finished,
     Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,

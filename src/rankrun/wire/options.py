@@ -24,6 +24,7 @@ class NodeOptions(NamedTuple):
     roce_priority: Optional[int] = None
     # If each of srun's tasks is a rank: this one's place on its node, of how many; and the node's place, of how many.
     task: Optional[list[int]] = None
+    pmi: bool = False  # srun has given this launcher an MPI rank, which it can hand to one of its own
     hook: bool = True
     env: dict[str, Variable] = {}  # from -x
     # Where each option that was given came from: "flag", "environment" or "config".

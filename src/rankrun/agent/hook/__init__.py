@@ -10,7 +10,7 @@ import importlib.util
 import os
 
 PACKAGE = "_rankrun_hook"
-_MODULES = ("answers", "channel", "endings", "imports", "jax_ranks", "main_thread", "rank")
+_MODULES = ("alone", "answers", "channel", "endings", "imports", "jax_ranks", "main_thread", "rank")
 
 
 def install(folder: str, env: dict[str, str]) -> dict[str, str]:

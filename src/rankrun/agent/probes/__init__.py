@@ -21,13 +21,12 @@ from rankrun.wire.messages import Program
 TIME_LIMIT = 10.0
 
 # Each names a field of Facts, and the module of this package whose `probe(program)` fills it.
-PROBES = ("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "system", "single_copy")
+PROBES = ("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "system", "single_copy", "uses", "mpirun")
 
 
-def gather(loop: Loop, program: Program, done: Callable[[Facts], object]) -> None:
+def gather(loop: Loop, program: Program, done: Callable[[Facts], object], wanted: tuple[str, ...] = PROBES) -> None:
     unknown: dict[str, str] = {}
     facts: dict[str, Any] = {"hostname": os.uname().nodename, "unknown": unknown}
-    wanted = [*PROBES, *["mpirun"] * program.mpi]
     waiting = set(wanted)
 
     def answered(name: str, answer: dict[str, Any]) -> None:

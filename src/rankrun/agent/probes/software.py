@@ -7,10 +7,12 @@ import re
 
 from rankrun.agent import commands
 from rankrun.agent.probes import files
-from rankrun.wire.facts import Software
+from rankrun.wire.facts import HorovodBuild, Software
 from rankrun.wire.messages import Program
 
-_PACKAGE = re.compile(r"(torch|tensorflow|tf_nightly|nvidia_nccl)(?:_(?:cpu|gpu|rocm|cu\d+))?-([^-]+)\.dist-info")
+_PACKAGE = re.compile(
+    r"(torch|tensorflow|tf_nightly|nvidia_nccl|horovod)(?:_(?:cpu|gpu|rocm|cu\d+))?-([^-]+)\.dist-info"
+)
 _LIBRARIES = ("libibverbs.so", "libnccl", "libfabric.so")
 _USUAL_FOLDERS = ("/usr/lib64", "/usr/lib", f"/usr/lib/{os.uname().machine}-linux-gnu")
 
@@ -21,8 +23,9 @@ def probe(program: Program) -> Software:
     for folder in search_path:
         for match in filter(None, map(_PACKAGE.fullmatch, _names(folder))):
             packages.setdefault(match[1].replace("tf_nightly", "tensorflow"), match[2])
+    horovod = _horovod(search_path, packages.get("horovod", "of unknown version"))
     if not files.entries("/sys/class/infiniband"):  # the libraries matter only with RDMA
-        return Software(packages, packages.get("nvidia_nccl"))
+        return Software(packages, packages.get("nvidia_nccl"), horovod=horovod)
 
     preferred = [*filter(None, program.env.get("LD_LIBRARY_PATH", "").split(":")), f"{prefix}/lib"]
     cached = re.findall(rb"(/[^\0]*)/lib(?:ibverbs|nccl|fabric)[^\0/]*\0", _bytes("/etc/ld.so.cache"))
@@ -37,7 +40,23 @@ def probe(program: Program) -> Software:
         providers=sorted({driver[1] for name in drivers if (driver := re.fullmatch(r"lib(\w+)-rdmav\d+\.so", name))}),
         net_plugins=sorted({name for name in names if name.startswith("libnccl-net")}),
         libfabric=any(name.startswith("libfabric.so") for name in names),
+        horovod=horovod,
     )
+
+
+def _horovod(search_path: list[str], version: str) -> HorovodBuild | None:
+    """Asking it what it was built with would import a framework. Its extensions' symbols tell as much."""
+    folder = next((f"{each}/horovod" for each in search_path if os.path.isdir(f"{each}/horovod/common")), None)
+    if folder is None:
+        return None
+    from rankrun.agent.probes import elf, uses
+
+    parts = [f"{folder}/{framework}" for framework in ("torch", "tensorflow", "mxnet")]
+    extensions = [f"{part}/{name}" for part in parts for name in _names(part) if re.fullmatch(r"mpi_lib.*\.so", name)]
+    if not extensions:
+        return None
+    linkage = elf.read(extensions[0])
+    return HorovodBuild(version, b"GlooContext" in linkage.names, linkage.needs(*uses.MPI_LIBRARIES))
 
 
 def _nccl(packages: dict[str, str], libraries: list[str], program: Program) -> str | None:

@@ -1,0 +1,97 @@
+"""horovodrun's own flags. Most of them only set a variable."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Callable
+
+from rankrun.cli import values as v
+from rankrun.errors import UsageError
+
+_count = v.whole(0, 1 << 30)
+
+
+def _megabytes(word: str) -> int:
+    return int(v.number(word) * 1024 * 1024)
+
+
+def _cores(word: str) -> str:
+    return ",".join(str(_count(part)) for part in word.split(","))
+
+
+# By flag: its variable, less the HOROVOD_ in front, and what makes its value.
+VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "fusion-threshold-mb": ("FUSION_THRESHOLD", _megabytes),
+    "cycle-time-ms": ("CYCLE_TIME", v.number),
+    "cache-capacity": ("CACHE_CAPACITY", _count),
+    "autotune-log-file": ("AUTOTUNE_LOG", v.nonempty),
+    "autotune-warmup-samples": ("AUTOTUNE_WARMUP_SAMPLES", _count),
+    "autotune-steps-per-sample": ("AUTOTUNE_STEPS_PER_SAMPLE", _count),
+    "autotune-bayes-opt-max-samples": ("AUTOTUNE_BAYES_OPT_MAX_SAMPLES", _count),
+    "autotune-gaussian-process-noise": ("AUTOTUNE_GAUSSIAN_PROCESS_NOISE", v.number),
+    "timeline-filename": ("TIMELINE", v.nonempty),
+    "stall-check-warning-time-seconds": ("STALL_CHECK_TIME_SECONDS", _count),
+    "stall-check-shutdown-time-seconds": ("STALL_SHUTDOWN_TIME_SECONDS", _count),
+    "num-nccl-streams": ("NUM_NCCL_STREAMS", v.whole(1, 1024)),
+    "thread-affinity": ("THREAD_AFFINITY", _cores),
+    "gloo-timeout-seconds": ("GLOO_TIMEOUT_SECONDS", _count),
+    "log-level": ("LOG_LEVEL", lambda w: v.choice("trace", "debug", "info", "warning", "error", "fatal")(w).upper()),
+}
+# By variable: the flag that makes it 1, and the one that makes it 0.
+_PAIRS = [
+    *(
+        (name.upper().replace("-", "_"), name, f"no-{name}")
+        for name in (
+            *("hierarchical-allreduce", "hierarchical-allgather", "torus-allreduce", "autotune"),
+            *("timeline-mark-cycles", "mpi-threads-disable"),
+        )
+    ),
+    ("STALL_CHECK_DISABLE", "no-stall-check", "stall-check"),
+    ("LOG_HIDE_TIME", "log-without-timestamp", "log-with-timestamp"),
+    ("LOG_HIDE_TIME", "log-hide-timestamp", "no-log-hide-timestamp"),
+]
+SWITCHES = {flag: (name, value) for name, on, off in _PAIRS for flag, value in ((on, 1), (off, 0))}
+
+_ELASTIC = "a job keeps the nodes it starts with. List them with -H"
+REFUSED = {
+    "--jsrun": "in an LSF job, rankrun finds the hosts itself. Use --mpi",
+    "-cb --check-build": "run rankrun doctor",
+    "--config-file": "put the flags in rankrun.toml",
+    "--output-filename": "each rank's output is kept anyway. Choose where with --log-dir",
+    "--binding-args": "rankrun binds the ranks itself. Use --bind",
+    "--verbose": "run rankrun plan with the same options, to see every setting",
+    "--host-discovery-script": _ELASTIC,
+    "--min-np --min-num-proc": _ELASTIC,
+    "--max-np --max-num-proc": _ELASTIC,
+    "--slots-per-host": "use --nproc-per-node",
+    "--reset-limit": _ELASTIC,
+    "--blacklist-cooldown-range": _ELASTIC,
+    "--elastic-timeout": "use --start-timeout",
+}
+
+
+def variables(given: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """By variable, its value and the flag that set it."""
+    found: dict[str, tuple[str, str]] = {}
+    for flag, value in given.items():
+        if flag in VALUES or flag in SWITCHES:
+            name, value = SWITCHES.get(flag) or (VALUES[flag][0], value)
+            earlier = found.setdefault(f"HOROVOD_{name}", (str(value), flag))
+            if earlier[0] != str(value):
+                raise UsageError(f"--{earlier[1]} and --{flag} cannot be used together. Choose one.")
+    return found
+
+
+def split_mpi_args(words: list[str]) -> tuple[list[str], list[str]]:
+    """The variables that they export, as -x takes them, and the rest. mpirun starts no rank, so it cannot do that."""
+    exports, rest, words = [], [], list(words)
+    while words:
+        word = words.pop(0)
+        if word in ("-x", "--x") and words:
+            exports.append(words.pop(0))
+        elif word in ("-genv", "-env") and words:
+            name = words.pop(0)
+            exports.append(name if "=" in name or not words else f"{name}={words.pop(0)}")
+        else:
+            rest.append(word)
+    return exports, rest

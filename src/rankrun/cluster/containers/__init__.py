@@ -1,0 +1,1 @@
+"""Running a node's agent inside a container."""

@@ -1,0 +1,59 @@
+"""The variables of an installed Horovod."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rankrun.plan.sheet import Sheet
+from rankrun.wire.facts import Address, HorovodBuild
+
+
+def build(sheet: Sheet) -> HorovodBuild | None:
+    return sheet.facts.software.horovod if sheet.facts.software else None
+
+
+def over_mpi(sheets: list[Sheet]) -> str:
+    """Returns a phrase for the summary."""
+    if not (sheets[0].facts.uses and sheets[0].facts.uses.horovod):
+        return ""
+    for sheet in sheets:
+        if (found := build(sheet)) and not found.mpi:
+            fix = "Leave --mpi out, and it uses Gloo."
+            sheet.refuse("horovod.not-built", f"Horovod {found.version} was built without MPI", fix)
+        for name in ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"):
+            if sheet.node.value(name).lower() == "gloo":
+                sheet.derive(name, "mpi", "the job is wired by MPI", "wiring")
+    return "Horovod over MPI"
+
+
+def over_gloo(sheets: list[Sheet], addresses: list[Address]) -> str:
+    head = sheets[0]
+    if not addresses or len(head.node.survey.ports) < 3:
+        return ""
+    world = sum(len(sheet.ranks) for sheet in sheets)
+    # With uneven nodes, those that have a given local rank are fewer than all.
+    across = Counter(rank.local_rank for sheet in sheets for rank in sheet.ranks)
+    seen: Counter[int] = Counter()
+    for sheet, address in zip(sheets, addresses):
+        found = build(sheet)
+        if sheet.facts.software and (not found.gloo if found else sheet is not head and bool(build(head))):
+            what = f"Horovod {found.version} was built without Gloo" if found else "Horovod is not installed"
+            sheet.refuse("horovod.not-built", what, "Use --mpi, or install one build on all nodes with rankrun setup.")
+        for name in ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"):
+            sheet.set(name, "gloo", "a build that also has MPI would use that")
+        sheet.set("HOROVOD_GLOO_RENDEZVOUS_ADDR", addresses[0].ip, f"the agent on {head.name} serves Horovod's store")
+        sheet.set("HOROVOD_GLOO_RENDEZVOUS_PORT", str(head.node.survey.ports[2]), "a free port on the first node")
+        sheet.derive("HOROVOD_GLOO_IFACE", address.interface, "the job's network", "network")
+        sheet.set(
+            "HOROVOD_HOSTNAME", f"node{sheet.settings['GROUP_RANK'].value}", "equal within a node, and only there"
+        )
+        sheet.set("HOROVOD_SIZE", str(world), "ranks in the job")
+        sheet.set("HOROVOD_LOCAL_SIZE", str(sheet.local_size), "ranks on this node")
+        for rank in sheet.ranks:
+            local = rank.local_rank
+            sheet.set_for(rank, "HOROVOD_RANK", str(rank.rank), "its place in the job")
+            sheet.set_for(rank, "HOROVOD_LOCAL_RANK", str(local), "its place on the node")
+            sheet.set_for(rank, "HOROVOD_CROSS_RANK", str(seen[local]), "its place among ranks of its local rank")
+            sheet.set_for(rank, "HOROVOD_CROSS_SIZE", str(across[local]), "nodes that have its local rank")
+            seen[local] += 1
+    return "Horovod over Gloo"

@@ -1,0 +1,1 @@
+"""Turning a job's options into what Slurm or Kubernetes takes, and handing that over."""

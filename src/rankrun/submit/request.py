@@ -1,0 +1,39 @@
+"""A job to submit, in terms that both systems share."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankrun.errors import UsageError
+
+
+class Refused(Exception):
+    """sbatch or kubectl said no."""
+
+
+class Request(NamedTuple):
+    name: str
+    words: list[str]  # for `rankrun run` in the job, with the program
+    secrets: dict[str, str]  # variables that those name with -x, and that must not stand in a script
+    nodes: int | None
+    ranks_per_node: int | None
+    ranks: int | None
+    cpus_per_rank: int | None
+    gpus_per_node: int | None
+    memory: int | None  # bytes on each node
+    seconds: float | None
+    grace: float
+
+
+def call(argv: list[str], stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(argv, input=stdin, env=env, capture_output=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot run {argv[0]}: {error.strerror}. Put it on the PATH, or print the job with --dry-run."
+        ) from None
+    if done.returncode:
+        raise Refused((done.stderr or done.stdout).decode(errors="replace").strip() or f"{argv[0]} failed")
+    return done.stdout.decode(errors="replace")

@@ -1,0 +1,63 @@
+"""Container commands for hardware and runtimes that the lab lacks. The facts are synthetic."""
+
+import shlex
+
+import pytest
+from machines import gpu_node, laptop
+
+from rankrun.cluster import bootstrap
+from rankrun.cluster.containers import commands
+from rankrun.spec import Container, Host, Mount
+from rankrun.wire.facts import Outside
+
+RUNTIMES = {name: name for name in ("docker", "podman", "apptainer", "enroot")}
+NODE = Outside(
+    RUNTIMES, {}, False, "me", 1000, 100, [100, 44], 192, 8 << 30, 65536, True, ["/dev/infiniband/uverbs0"], {}, []
+)
+IN_SLURM = NODE._replace(runtimes={**RUNTIMES, "pyxis": "srun"}, env={"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"})
+
+
+def command(image="image", runtime=None, node=NODE, facts=None, cwd="/work", mounts=()):
+    facts = (facts or gpu_node(env={"CUDA_VISIBLE_DEVICES": "3,1"}))._replace(outside=node)
+    argv = commands.order(Container(image, runtime, list(mounts)), facts, Host("n1"), cwd, "name").argv
+    assert "--privileged" not in argv and argv[-1] == bootstrap.SCRIPT
+    return shlex.join(argv[:-1])
+
+
+def test_docker_gets_what_the_node_has_and_no_more():
+    full = command()
+    for flag in ('--gpus="device=GPU-3abc,GPU-1abc"', "--device=/dev/infiniband/uverbs0", "--ulimit=memlock=-1:-1"):
+        assert flag in full
+    assert "--user=1000:100 --group-add=44" in full and "--shm-size=8192m" in full and "--cpuset" not in full
+    bare = command(node=NODE._replace(rdma_nodes=[], cpu_count=64), facts=laptop())
+    assert not {"--gpus", "--device", "--ulimit"} & {word.partition("=")[0] for word in shlex.split(bare)}
+    assert "--cpuset-cpus=0-15" in bare
+
+
+def test_podman_as_a_user_stays_within_its_limits():
+    shown = command(runtime="podman")
+    assert "--userns=keep-id" in shown and "--device=nvidia.com/gpu=GPU-3abc" in shown and "memlock=65536:" in shown
+
+
+def test_enroot_and_pyxis_as_their_manuals_have_them():
+    data = [Mount("/data", "/in", True)]
+    assert command("/images/a.sqsh", mounts=data) == (
+        "enroot start --rw --env MELLANOX_VISIBLE_DEVICES=all --env NVIDIA_VISIBLE_DEVICES=all"
+        " --env NVIDIA_DRIVER_CAPABILITIES=compute,utility --mount /work:/work:none:x-create=auto,rbind"
+        " --mount /data:/in:none:x-create=auto,rbind,ro -- /images/a.sqsh /bin/sh -c"
+    )
+    shown = command("registry.example/team/torch:1", node=IN_SLURM, mounts=data)
+    assert "--nodelist=n1 --whole --overlap" in shown and shown.endswith(
+        "'--container-image=registry.example#team/torch:1' --container-mounts=/work:/work,/data:/in:ro /bin/sh -c"
+    )
+
+
+def test_the_image_decides_the_runtime():
+    assert command("/images/a.sif").startswith("apptainer exec --cleanenv --nv")
+    assert "docker://torch" in command("torch", node=NODE._replace(runtimes={"apptainer": "apptainer"}))
+
+
+def test_odd_paths_are_quoted_or_refused():
+    assert '"source=/a,b:""c"' in command(cwd='/a,b:"c')
+    with pytest.raises(commands.Unfit, match="no way to quote"):
+        command(runtime="enroot", cwd="/a,b")
