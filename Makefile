@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks lint benchmark
+.PHONY: demo test test-frameworks test-horovod lint benchmark
 
 # Trains, then resumes from the checkpoint and trains further.
 demo: $(VENV)/.demo

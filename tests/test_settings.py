@@ -86,7 +86,7 @@ def test_soft_limits_are_raised_and_stale_ranks_removed(bench):
     """)
     env = {"SLURM_PROCID": "0", "SLURM_JOB_ID": "7", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
     job = bench.run(script, env=env, prefix=["sh", "-c", 'ulimit -Sn 256; ulimit -Sl 64; exec "$@"', "sh"])
-    assert job.documents() == [[[True, True], ["SLURM_JOB_ID"]]] and "SLURM_PROCID" in job.err
+    assert job.documents() == [[[True, True], ["SLURM_JOB_ID"]]] and "OMPI_COMM_WORLD_LOCAL_RANK" in job.err
 
 
 def test_single_copy_follows_a_real_filter(bench):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 
@@ -43,11 +44,10 @@ def test_a_long_traceback_fits_and_keeps_both_ends(bench):
 
 def test_first_error_wins_across_clocks_that_disagree(bench, new_lab):
     lab = new_lab(nodes=2)
-    need(os.system("unshare --time --monotonic 1 true 2>/dev/null") and "this needs time namespaces")
-    # All of n1's processes believe that it is a day later.
-    (lab["n1"].folder / "home/.bashrc").write_text(
-        '[ "$AHEAD" ] || AHEAD=1 exec unshare --time --monotonic 86400 bash -c "$BASH_EXECUTION_STRING"\n'
-    )
+    need_tools("cc")
+    shim = bench.folder / "clock_ahead.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/lab/clock_ahead.c"], check=True)
+    (lab["n1"].folder / "home/.bashrc").write_text(f"export LD_PRELOAD={shim}\n")
     script = bench.script("""
         import atexit
         print(time.monotonic())

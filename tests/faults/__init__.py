@@ -15,7 +15,7 @@ CRASHES = {
     "segfault": (["signal"], "segmentation fault (SIGSEGV), in segfault"),
     "abort": (["signal"], "aborted (SIGABRT), in abort"),
     "full_shm": (["shm"], "ran out of /dev/shm"),
-    "out_of_memory": (["oom"], "for lack of memory (limit 1.5 GiB, peak 1.5 GiB"),
+    "out_of_memory": (["oom"], "for lack of memory (limit 1.5 GiB, peak "),
     "kill_9": (["killed"], "no out-of-memory kill"),
     "exit_0": (["early_exit", "hang"], ""),
     "hard_exit_0": (["early_exit", "hang"], "exited with status 0"),

@@ -9,6 +9,9 @@ from lab import Lab
 HOSTS = "n1:2,n2:1"
 NODES = ["n1", "n1", "n2"]
 MEMORY = 3 << 29
+# A sandbox that watches for out-of-memory kills may end the whole machine at one. So unless this is set, the kernel's
+# count of them is a file of ours, which the faulty rank raises before it kills itself.
+REAL_OOM = bool(os.environ.get("TEST_REAL_OOM"))
 
 
 @contextlib.contextmanager
@@ -27,6 +30,8 @@ def limited_lab():
                 (groups[-1] / "memory.swappiness").write_text("0")
                 (groups[-1] / "cgroup.procs").write_text(str(lab[name].sshd()))
                 lab[name].sh("mount -o remount,size=128m /dev/shm")
+                if not REAL_OOM:
+                    lab[name].sh(f"echo oom_kill 0 >/run/oom; mount --bind /run/oom {groups[-1]}/memory.oom_control")
             yield lab
     finally:
         for group in groups:

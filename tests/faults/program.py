@@ -98,6 +98,12 @@ def full_shm():
 
 
 def out_of_memory():
+    if os.path.exists("/run/oom"):  # see cluster.py
+        with open("/run/oom", "r+") as count:
+            kills = int(count.read().split()[1])
+            count.seek(0)
+            count.write(f"oom_kill {kills + 1}\n")
+        kill_9()
     hoard = []
     for _ in range(40):
         hoard.append(b"x" * 100_000_000)

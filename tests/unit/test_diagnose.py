@@ -181,3 +181,10 @@ def test_collectives_replayed_from_a_cuda_graph_are_no_stall():
     snapshot = [stack(rank, op="all_reduce") for rank in range(8)]
     assert spinning_for_two_minutes(moved=True).stalled_since(snapshot, 120) == 120
     assert spinning_for_two_minutes().stalled_since(snapshot, 120) == 0
+
+
+@pytest.mark.parametrize(("said", "crash_at", "culprit"), [([], 1.01, 9), ([], 1.5, 1), (["bad input"], 1.01, 1)])
+def test_under_mpi_a_silent_exit_just_before_a_crash_is_its_echo(said, crash_at, culprit):
+    start = event("start", 0, world_size=16, nodes={"n0": [0, 8], "n1": [8, 8]}, mpi=True)
+    result = verdict.judge("run", [start, exited(1, 1, 14) | {"last_lines": said}, exited(9, crash_at, -11)])
+    assert result.report["cause"]["rank"] == culprit

@@ -64,7 +64,10 @@ class MpiBridge:
         env = {name: value for name, value in self._program.env.items() if not name.startswith(_NOT_FOR_MPIRUN)}
         # Two names, because MPICH copies the first node's whole environment over the others'.
         env["RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM"] = self._shim
-        if argv[0] == "srun":
+        if argv[0] != "srun":
+            # Open MPI names its session folder by host and pid, which containers that share /tmp can have in common.
+            env["TMPDIR"] = os.path.dirname(self._shim)
+        else:
             env.update(
                 {name: value for name, value in self._program.env.items() if name in ("SLURM_JOB_ID", "SLURM_CONF")}
             )

@@ -18,7 +18,7 @@ from rankrun.wire.codec import load
 from rankrun.wire.evidence import Frame, Stack, own_frame
 
 # A process's connections close a little before its exit is seen.
-_EXIT_LAG = 1.0
+_EXIT_LAG, _CRASH_LAG = 1.0, 0.25
 # A scheduler's signal reaches the ranks, the agents and us within this time.
 _SWEEP = 2.0
 
@@ -61,9 +61,14 @@ class History:
         """When a rank dies or leaves without finalizing, Open MPI makes the others exit, silently."""
         deaths = [failure.at for failure in self.failures[:1]]
         deaths += [event["at"] for event in self.of["exit"] if event["abrupt"] and not event["code"]]
+        crashes = [failure.at for failure in self.failures if failure.kind == "signal"]
         for index, failure in enumerate(self.failures):
-            bare = failure.kind == "exit" and not failure.signature and self.exits.get(failure.rank, {}).get("abrupt")
-            if bare and min(deaths) < failure.at:
+            if failure.kind != "exit" or failure.signature:
+                continue
+            exited = self.exits.get(failure.rank, {})
+            # A crashing rank's connections close before its death is seen, so the echo can come first.
+            beside_a_crash = not exited.get("last_lines") and any(abs(at - failure.at) < _CRASH_LAG for at in crashes)
+            if beside_a_crash or (exited.get("abrupt") and min(deaths) < failure.at):
                 self.failures[index] = failure._replace(signature=MPI_ABORTED)
 
     def _went_on(self, rank: int, since: float) -> bool:
