@@ -152,16 +152,18 @@ class Supervisor:
         self._running[pid] = Rank(order.ranks[local_rank], pid, (stdout, stderr), insight, error_file)
         self._ranks.append(self._running[pid])
 
-    def notify(self, number: int) -> None:
+    def notify(self, number: int, ranks: list[Rank] | None = None, looks: int = 4) -> None:
         tree, unheard = processes.Tree(), []
-        for pid, rank in self._running.items():
-            audience = tree.audience(pid, number, fatal=False)
+        for rank in (rank for rank in ranks or self._running.values() if rank.pid in self._running):
+            audience = tree.audience(rank.pid, number, fatal=False)
             for process in audience:
                 process.signal(number)
             if not audience:
-                unheard.append(rank.rank)
-        if unheard:
-            self._link.send(m.Unheard(number, unheard))
+                unheard.append(rank)
+        if unheard and looks > 1:  # one that is just waking from sigtimedwait shows no sign of wanting it
+            self._loop.after(0.07, lambda: self.notify(number, unheard, looks - 1))
+        elif unheard:
+            self._link.send(m.Unheard(number, [rank.rank for rank in unheard]))
 
     def pause(self, paused: bool) -> None:
         processes.signal_descendants(signal.SIGSTOP if paused else signal.SIGCONT)
