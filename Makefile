@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks test-horovod lint benchmark
+.PHONY: demo test test-frameworks test-horovod docs lint benchmark
 
 # Trains, then resumes from the checkpoint and trains further.
 demo: $(VENV)/.demo
@@ -11,12 +11,19 @@ demo: $(VENV)/.demo
 	$(BIN)/rankrun -np 2 examples/train.py --checkpoint checkpoints/demo.pt --steps 100
 	$(BIN)/rankrun -np 2 examples/train.py --checkpoint checkpoints/demo.pt --steps 200
 
-test: $(VENV)/.dev .venv-openmpi/.done .venv-mpich/.done
+test: $(VENV)/.dev .venv-openmpi/.done .venv-mpich/.done .wheels/.done
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 # The slow tier: real TensorFlow, JAX, Lightning and Accelerate jobs.
 test-frameworks: $(VENV)/.dev .venv-frameworks/.done
 	$(BIN)/pytest tests/frameworks
+
+# Real Horovod: conda-forge's build, and one that rankrun setup compiles, which takes ten minutes.
+test-horovod: $(VENV)/.dev .venv-horovod-conda/.done .venv-horovod-pip/.done
+	$(BIN)/pytest tests/horovod
+
+docs: $(VENV)/.demo
+	$(BIN)/python -m rankrun.doctor.catalogue >docs/findings.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -49,4 +56,20 @@ $(VENV)/.dev: $(VENV)/.demo
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet '$(TORCH)' numpy
 	$(@D)/bin/pip install --quiet tensorflow-cpu jax lightning accelerate
+	touch $@
+
+# For the tests of rankrun setup, whose hosts have no network.
+.wheels/.done: | $(VENV)/.demo
+	$(BIN)/pip download --quiet --dest $(@D) '$(TORCH)' numpy uv 'openmpi>=5,<6' mpi4py
+	touch $@
+
+.venv-horovod-conda/.done:
+	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge horovod pytorch=2.1 tensorflow=2.15
+	touch $@
+
+.venv-horovod-pip/.done: | $(VENV)/.dev
+	$(BIN)/pip download --quiet --dest .wheels-horovod '$(TORCH)' 'tensorflow-cpu==2.15.*' uv 'openmpi>=5,<6' mpi4py \
+		'cmake<4' 'setuptools<80' wheel packaging cloudpickle psutil pyyaml cffi
+	$(BIN)/pip download --quiet --dest .wheels-horovod --no-deps horovod==0.28.1
+	$(BIN)/python tests/horovod/build_on_a_lab_host.py $(@D) .wheels-horovod
 	touch $@

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lab as labs
 import pytest
-from harness import ROOT, Bench, need, wait_until
+from harness import ROOT, Bench, need, need_tools, wait_until
 from hypothesis import settings
 from terminal import Terminal
 
@@ -87,3 +87,12 @@ def cgroup(bench):
     for group in made:
         wait_until(lambda group=group: not (group / "cgroup.procs").read_text())
         group.rmdir()
+
+
+@pytest.fixture
+def stand_in_nvml(bench):
+    need_tools("cc")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", bench.folder / "libnvidia-ml.so.1", ROOT / "tests/lab/nvml.c"], check=True
+    )
+    return str(bench.folder)

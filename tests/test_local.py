@@ -147,7 +147,6 @@ def test_what_cannot_start_is_explained(bench, words, message):
         (["--nproc", "2", "true"], "did you mean --nproc-per-node?"),
         (["-np", "2", "--stdin", "2", "true"], "--stdin names rank 2, but the job has only ranks 0-1"),
         (["-np", "3", "--nproc-per-node", "2", "true"], "-np 3 asks for more than the 2 slots"),
-        (["doctor"], "rankrun run doctor"),
     ],
 )
 def test_usage_errors_exit_with_2(bench, words, message):

@@ -160,15 +160,6 @@ def test_roce_on_synthetic_sysfs_in_lab_hosts(bench, new_lab):
     assert "fall back to TCP" in bench.run(*flags, "true", on=lab["login"]).err
 
 
-@pytest.fixture
-def stand_in_nvml(bench):
-    need_tools("cc")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", bench.folder / "libnvidia-ml.so.1", ROOT / "tests/lab/nvml.c"], check=True
-    )
-    return str(bench.folder)
-
-
 def test_gpus_are_counted_on_each_node_under_its_own_mask(bench, new_lab, stand_in_nvml):
     lab = new_lab(nodes=2)
     for name, mask in (("n1", ""), ("n2", "CUDA_VISIBLE_DEVICES=GPU-4,GPU-1")):

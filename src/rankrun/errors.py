@@ -14,3 +14,10 @@ class UsageError(Exception):
 def start_status(finding_ids: Iterable[str]) -> int:
     """Some bad options show only once the nodes have been seen."""
     return USAGE if all(id.startswith("usage.") for id in finding_ids) else COULD_NOT_START
+
+
+class Exit(Exception):
+    """Ends the command with a status, all having been said."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status

@@ -108,7 +108,8 @@ class JobSpec(NamedTuple):
     late_hosts: bool = False  # they may not resolve or listen yet
     requeue_on: int | None = None
     detected: str = ""  # the scheduler's or the platform's job, for the summary
-    planning: bool = False  # start no rank
+    command: str = "run"  # or plan, doctor, check or setup
+    check_first: bool = False
     config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
 
@@ -119,7 +120,7 @@ class JobSpec(NamedTuple):
     def job_options(self) -> dict[str, str]:
         """What must be the same for the whole job, by flag, to compare with a joining node's."""
         return {
-            "the command": "plan" if self.planning else "run",
+            "the command": self.command + " --check" * self.check_first,
             "-np": str(self.np or "unset"),
             "--mpi or --gloo": self.wiring,
             "--grace": f"{self.grace:g}",

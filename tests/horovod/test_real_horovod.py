@@ -14,6 +14,12 @@ def using(build):
     return {"PATH": f"{BUILDS[build]}:{os.defpath}", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
+@pytest.fixture
+def lab_for(lab, new_lab):
+    """Horovod's Gloo cannot work where a host's own name is on loopback."""
+    return lambda flags: new_lab(nodes=2, hostile=False) if "--gloo" in flags else lab
+
+
 def losses(job):
     return {place: float(loss) for place, loss in re.findall(r"rank (\d of \d): final loss (\S+)", job.out)}
 
@@ -22,7 +28,8 @@ def losses(job):
 @pytest.mark.parametrize(
     ("build", "flags", "controller"), [("conda", [], "MPI"), ("pip", [], "MPI"), ("pip", ["--gloo"], "Gloo")]
 )
-def test_training_matches_one_process(bench, lab, example, build, flags, controller):
+def test_training_matches_one_process(bench, lab_for, example, build, flags, controller):
+    lab = lab_for(flags)
     command = [*flags, "python", ROOT / f"examples/horovod_{example}.py"]
     job = bench.run("-np", 4, "-H", "n1:2,n2:2", *command, env=using(build), on=lab["login"])
     [alone] = losses(bench.run(*command, env=using(build))).values()
@@ -30,7 +37,7 @@ def test_training_matches_one_process(bench, lab, example, build, flags, control
     assert losses(job) == {f"{rank} of 4": pytest.approx(alone, rel=1e-3) for rank in range(4)}
 
 
-def test_gloo_with_uneven_nodes_a_second_init_and_flags(bench, lab):
+def test_gloo_with_uneven_nodes_a_second_init_and_flags(bench, lab, lab_for):
     script = bench.script("""
         import horovod.torch as hvd, torch
         for _ in range(2):
@@ -41,7 +48,9 @@ def test_gloo_with_uneven_nodes_a_second_init_and_flags(bench, lab):
         print(json.dumps([total, *places]))
     """)
     flags = ["--gloo", "--timeline-filename", "timeline.json", "-H", "n1:1,n2:2"]
-    job = bench.run(*flags, "python", script, env=using("pip"), on=lab["login"])
+    refused = bench.run(*flags, "python", script, env=using("pip"), on=lab["login"], status=125)
+    assert "its hostname stands for 127.0.1.1" in refused.err
+    job = bench.run(*flags, "python", script, env=using("pip"), on=lab_for(flags)["login"])
     assert job.documents() == [[3, 0, 0, 1, 0, 2], [3, 1, 0, 2, 1, 2], [3, 2, 1, 2, 0, 1]]
     assert (bench.folder / "timeline.json").exists()
 
@@ -56,7 +65,8 @@ def test_it_never_trains_alone(bench):
 
 
 @pytest.mark.parametrize(("build", "flags"), [("conda", []), ("pip", ["--gloo"])])
-def test_a_failed_rank_is_blamed(bench, lab, build, flags):
+def test_a_failed_rank_is_blamed(bench, lab_for, build, flags):
+    lab = lab_for(flags)
     script = bench.script("""
         import horovod.torch as hvd, torch
         hvd.init()

@@ -1,4 +1,4 @@
-/* For LD_PRELOAD: the monotonic clock reads a day later, and deadlines on it are moved back to match. */
+/* For LD_PRELOAD: the clocks read a day later, and deadlines on the monotonic one are moved back to match. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -11,7 +11,7 @@
 
 int clock_gettime(clockid_t clock, struct timespec *time) {
     int result = REAL(clock_gettime)(clock, time);
-    if (clock == CLOCK_MONOTONIC) time->tv_sec += DAY;
+    if (clock == CLOCK_MONOTONIC || clock == CLOCK_REALTIME) time->tv_sec += DAY;
     return result;
 }
 

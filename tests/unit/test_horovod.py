@@ -19,8 +19,8 @@ from rankrun.wire.facts import HorovodBuild, Mpirun, Uses
 MPIRUN = Mpirun("/usr/bin/mpirun", "openmpi", 4)
 
 
-def machine(gloo=True, mpi="libmpi.so.40", used=True, mpirun=MPIRUN):
-    return laptop(software=software(horovod=HorovodBuild("0.28.1", gloo, mpi)), uses=Uses("", used), mpirun=mpirun)
+def machine(gloo=True, mpi="libmpi.so.40", used=True, mpirun=MPIRUN, at=None):
+    return laptop(software=software(horovod=HorovodBuild("0.28.1", gloo, mpi, at)), uses=Uses("", used), mpirun=mpirun)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,8 @@ def machine(gloo=True, mpi="libmpi.so.40", used=True, mpirun=MPIRUN):
         (machine(), "", "launched", []),
         (machine(), "--gloo", "gloo", []),
         (machine(mpi=""), "", "gloo", []),
+        (machine(mpi="", at="127.0.1.1"), "", "gloo", ["horovod.hostname"] * 2),
+        (machine(mpi="", at="127.0.1.1", used=False), "", "gloo", []),
         (machine(mpirun=Mpirun()), "", "gloo", []),
         (machine(used=False), "", "gloo", []),
         (machine(gloo=False), "", "launched", []),

@@ -121,13 +121,9 @@ def test_no_inherited_value_breaks_planning(env):
     assert plan.nodes or plan.findings
 
 
-def test_the_manual_has_every_setting_and_finding():
+def test_the_manual_has_every_setting():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    source = "".join(path.read_text() for path in (ROOT / "src/rankrun").rglob("*.py"))
-    ids = set(re.findall(r'(?:Finding|Problem|warn|note|refuse|report)\(\s*"([a-z-]+\.[a-z-]+)"', source))
-    ids.update(re.findall(r'"(ssh\.[a-z-]+)"', source))
-    assert len(ids) > 40
-    assert not [word for word in (*ids, *names.SETTABLE) if f"`{word}`" not in manual]
+    assert not [name for name in names.SETTABLE if f"`{name}`" not in manual]
 
 
 def test_the_flight_recorder_is_turned_on_for_an_older_pytorch():

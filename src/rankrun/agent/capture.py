@@ -97,6 +97,11 @@ class Capture:
         self._send_lines(self._splitter.close())
         self._send_draft(b"")
 
+    def close(self) -> None:
+        self.drain()
+        if self._fd >= 0:
+            self._end()
+
     def _end(self) -> None:
         self._loop.on_readable(self._fd, None)
         os.close(self._fd)

@@ -52,6 +52,8 @@ class MpiBridge:
         hook.write(script, hook.source("rankrun.agent.mpi_shim"))
         hook.write(self._shim, f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", script])} "$@"\n')
         os.chmod(self._shim, 0o700)
+        self._sessions = os.path.join(scratch, "mpi")
+        os.makedirs(self._sessions, exist_ok=True)
         self._server = socket.socket(socket.AF_UNIX)
         os.chdir(scratch)
         self._server.bind("mpi.socket")
@@ -66,7 +68,7 @@ class MpiBridge:
         env["RANKRUN_SHIM" if order.is_mpirun else "RANKRUN_NODE_SHIM"] = self._shim
         if argv[0] != "srun":
             # Open MPI names its session folder by host and pid, which containers that share /tmp can have in common.
-            env["TMPDIR"] = os.path.dirname(self._shim)
+            env["TMPDIR"] = self._sessions
         else:
             env.update(
                 {name: value for name, value in self._program.env.items() if name in ("SLURM_JOB_ID", "SLURM_CONF")}
@@ -93,6 +95,19 @@ class MpiBridge:
     def close(self) -> None:
         for connection in (*self._shims.values(), *self._logins):
             connection.close()
+
+    def remove(self) -> None:
+        """Once its processes have ended."""
+        import shutil
+
+        self._loop.on_readable(self._server.fileno(), None)
+        self._server.close()
+        if self._output >= 0:
+            self._loop.on_readable(self._output, None)
+            os.close(self._output)
+        with suppress(OSError):
+            os.unlink(os.path.join(os.path.dirname(self._shim), "mpi.socket"))
+        shutil.rmtree(self._sessions, ignore_errors=True)
 
     def _read(self) -> None:
         with suppress(OSError):

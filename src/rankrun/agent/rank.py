@@ -35,6 +35,13 @@ class Rank:
         for stream in self._streams:
             stream.drain()
 
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+        self.insight.close()
+        with suppress(OSError):
+            os.unlink(self._error_file)
+
     def state(self) -> str:
         python = self.insight.python
         process = processes.inspect(python.process.pid if python else self.pid)
@@ -74,6 +81,6 @@ class Rank:
             quiet_for=at - stream.last_line_at,
             error_file=recorded,
             fatal=dump.partition("\n")[0][:200] if threads else "",
-            frames=threads[0].frames[:30] if threads else [],
+            frames=[f for thread in threads[:1] for f in thread.frames[:30] if "/_rankrun_hook/" not in f.file],
             memory=gauges.memory(max(peak, self._peak)),
         )

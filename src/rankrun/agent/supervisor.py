@@ -12,6 +12,7 @@ from rankrun.agent import commands, hook, processes
 from rankrun.agent.capture import Capture, open_pipe, open_terminal
 from rankrun.agent.rank import Rank
 from rankrun.agent.spawn import Launch, raise_limits, spawn
+from rankrun.agent.stdin import StdinWriter
 from rankrun.agent.watch.insight import Insight
 from rankrun.agent.watch.observer import Observer
 from rankrun.reactor.link import Link
@@ -19,6 +20,7 @@ from rankrun.reactor.loop import Loop, Timer
 from rankrun.wire import messages as m
 
 if TYPE_CHECKING:
+    from rankrun.agent.horovod_store import Store
     from rankrun.agent.mpi import MpiBridge
 
 # Shared by a node's pipes. Linux shrinks all of a user's new pipes once theirs add up to 64 MiB.
@@ -29,48 +31,13 @@ _DYING_IO, _DYING_LOOK = 4096, 0.5
 _KILL_PATIENCE = 1.0
 
 
-class StdinWriter:
-    """Feeds one rank. The controller sends the next piece only when this one is taken."""
-
-    def __init__(self, loop: Loop, link: Link) -> None:
-        self._loop, self._link = loop, link
-        self.read_end, self._fd = os.pipe()
-        self._pending = b""
-        os.set_blocking(self._fd, False)
-
-    def write(self, data: bytes) -> None:
-        if self._fd < 0:
-            return
-        if data:
-            self._pending += data
-            self._loop.on_writable(self._fd, self._flush)
-        else:
-            self._close()
-
-    def _flush(self) -> None:
-        try:
-            self._pending = self._pending[os.write(self._fd, self._pending) :]
-        except BlockingIOError:
-            return
-        except OSError:
-            self._close()
-            return
-        if not self._pending:
-            self._loop.on_writable(self._fd, None)
-            self._link.send(m.InputTaken())
-
-    def _close(self) -> None:
-        self._loop.on_writable(self._fd, None)
-        os.close(self._fd)
-        self._fd = -1
-
-
 class Supervisor:
     def __init__(self, loop: Loop, link: Link, scratch: str | None) -> None:
         self.stdin: StdinWriter | None = None
         self._loop, self._link, self._scratch = loop, link, scratch
         self.observer: Observer | None = None
         self.mpi: MpiBridge | None = None
+        self._store: Store | None = None
         self._unstarted: dict[int, int] = {}  # with their local ranks; under MPI, until mpirun gets to them
         self._hook_folder: str | None = None
         self._ranks: list[Rank] = []
@@ -88,7 +55,8 @@ class Supervisor:
             self._hook_folder = os.path.join(self._scratch, "hook")
             env = hook.install(self._hook_folder, env)
         if any(entry.rank == order.stdin_rank for entry in order.ranks):
-            self.stdin = StdinWriter(self._loop, self._link)
+            self._stdin_end, write_end = os.pipe()
+            self.stdin = StdinWriter(self._loop, self._link, write_end)
         waiting = self._unstarted = {entry.rank: local_rank for local_rank, entry in enumerate(order.ranks)}
 
         def start_rank(rank: int, more_env: dict[str, str], pmi: int | None) -> None:
@@ -106,7 +74,8 @@ class Supervisor:
         if order.serves_store:
             from rankrun.agent.horovod_store import Store
 
-            Store(self._loop, order.env["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(order.env["HOROVOD_GLOO_RENDEZVOUS_PORT"]))
+            address, port = (order.env[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
+            self._store = Store(self._loop, address, int(port))
         if order.wiring == "inherited" and env.get("PMI_FD", "").isdigit():
             start_rank(order.ranks[0].rank, {"PMI_FD": "3"}, int(env["PMI_FD"]))
         elif order.wiring == "launched":
@@ -134,7 +103,7 @@ class Supervisor:
         out, err = out or open_pipe(size), open_pipe(size)
         drafts = order.draft_interval
         if self.stdin and rank == order.stdin_rank:
-            stdin, drafts = self.stdin.read_end, 0.0
+            stdin, drafts = self._stdin_end, 0.0
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
         assert self.observer
@@ -221,8 +190,15 @@ class Supervisor:
         self._until_alone(linger)
         self._until_alone(1.2, signal.SIGTERM, signal.SIGCONT)
         processes.kill_descendants(patience=0.5)
+        self._reap()
         for rank in self._ranks:
-            rank.drain()
+            rank.close()
+        if self.stdin:
+            self.stdin.close()
+        if self._store:
+            self._store.close()
+        if self.mpi:
+            self.mpi.remove()
         return [f"{p.pid} ({p.name}, state {p.state})" for p in processes.descendants()]
 
     def _until_alone(self, seconds: float, *signals: int) -> None:

@@ -6,9 +6,9 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
-from rankrun.agent import probes
+from rankrun.agent import hook, probes
 from rankrun.agent.ports import PortClaims
 from rankrun.agent.routes import Beacon, RouteTest
 from rankrun.agent.supervisor import Supervisor
@@ -17,6 +17,9 @@ from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
 from rankrun.wire.facts import Facts, Survey
 from rankrun.wire.framing import Packet
+
+if TYPE_CHECKING:
+    from rankrun.agent.meter import Server
 
 SCHEDULER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _SWEEP, _SWEEP_DELAY = 3.0, 0.3
@@ -33,7 +36,8 @@ class Worker:
         self._ports = PortClaims()
         self._program: m.Program | None = None
         self._beacon: Beacon | None = None
-        self._paused = self._finishing = False
+        self._meter: Server | None = None
+        self._paused = self._finishing = self._clearing = False
         self._keeper_alive = keeper_alive
         self._loop.on_readable(keeper_alive, self._from_keeper)
         self._loop.on_signal(signal.SIGTERM, self._signalled)
@@ -46,7 +50,13 @@ class Worker:
     def run(self) -> None:
         link = self._link
         link.send(m.Hello())
-        self._loop.run_until(lambda: self._finishing or link.closed or self._entry)
+        while not (self._finishing or link.closed or self._entry):
+            self._loop.run_until(lambda: self._finishing or link.closed or self._entry or self._clearing)
+            if self._clearing:
+                self._clearing = False
+                unkillable = self._supervisor.clean_up(linger=0)
+                self._supervisor = Supervisor(self._loop, link, self._scratch)
+                link.send(m.Cleared(unkillable))
         if self._entry and self._program:
             from rankrun.agent import container
 
@@ -98,7 +108,7 @@ class Worker:
 
     def _receive(self, packet: Packet) -> None:
         if isinstance(packet, m.Ping) and packet.sent:
-            self._link.send(m.Pong(packet.sent, time.monotonic()))
+            self._link.send(m.Pong(packet.sent, time.monotonic(), time.time()))
         elif isinstance(packet, m.Inspect) and self._supervisor.observer:
             self._supervisor.observer.inspect(packet.request)
         elif isinstance(packet, m.Prepare):
@@ -110,10 +120,9 @@ class Worker:
         elif isinstance(packet, m.Explore):
             self._explore(packet)
         elif isinstance(packet, m.Start) and self._program:
-            if self._beacon:
-                self._beacon.close()
-                self._beacon = None
-            self._supervisor.start(self._program, packet)
+            self._start(self._program, packet)
+        elif isinstance(packet, (m.Look, m.Serve, m.Measure, m.Execute)) and self._program:
+            self._examine(self._program, packet)
         elif isinstance(packet, m.RunMpi) and self._supervisor.mpi:
             self._supervisor.mpi.run(packet)
         elif isinstance(packet, m.Input) and self._supervisor.stdin:
@@ -127,6 +136,39 @@ class Worker:
             self._supervisor.pause(packet.paused)
         elif isinstance(packet, m.Finish):
             self._finishing = True
+        elif isinstance(packet, m.Clear):
+            self._clearing = True
+
+    def _start(self, program: m.Program, order: m.Start) -> None:
+        if self._meter:
+            self._meter.close()
+            self._meter = None
+        if order.trial:
+            from rankrun.agent.probes import interpreter
+
+            words = [order.trial.backend, *map(str, order.trial.sizes)]
+            source = hook.source("rankrun.agent.trial")
+            program = program._replace(argv=[interpreter.command(program) or "python3", "-c", source, *words])
+        elif self._beacon:
+            self._beacon.close()
+            self._beacon = None
+        self._supervisor.start(program, order)
+
+    def _examine(self, program: m.Program, order: m.Look | m.Serve | m.Measure | m.Execute) -> None:
+        from rankrun.agent import meter
+
+        if isinstance(order, m.Look):
+            probes.look(self._loop, program, order, lambda details: self._link.send(m.Looked(details)))
+        elif isinstance(order, m.Measure):
+            meter.measure(self._loop, order, lambda reading: self._link.send(m.Measured(reading)))
+        elif isinstance(order, m.Serve):
+            with suppress(OSError):
+                self._meter = self._meter or meter.Server(self._loop, order)
+            self._link.send(self._meter.ports if self._meter else m.Serving(0, 0))
+        else:
+            from rankrun.agent import errand
+
+            errand.run(self._loop, self._link, program, order)
 
     def _scout(self, order: m.Scout) -> None:
         self._program = program = order.program._replace(env={**_login_environment(), **order.program.env})

@@ -94,6 +94,8 @@ def scan(words: list[str], extra: Iterable[Option] = ()) -> tuple[Choices, list[
             if attached is not None:
                 raise UsageError(f"{flag} takes no value. Write it alone.")
             value: Any = True
+        elif attached is None and option.metavar.startswith("[") and (not rest or re.match(r"-.", rest[0])):
+            value = option.convert("")
         elif attached is None and (not rest or rest[0] == "--" or rest[0].partition("=")[0] in known):
             raise UsageError(f"{flag} needs a value: {flag} {option.metavar}")
         else:

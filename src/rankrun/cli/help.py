@@ -1,4 +1,4 @@
-"""--help for `run` and `plan`."""
+"""--help for the commands that take the options of `run`."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ def text(usage: str, description: str, extra: Iterable[Option]) -> str:
         add_help=False,
         formatter_class=lambda prog: _Layout(prog, max_help_position=34),
     )
-    for title, options in {"this command": list(extra), **GROUPS}.items():
+    own = {option.name: option for option in extra}
+    for title, options in {"this command": list(own.values()), **GROUPS}.items():
         group = parser.add_argument_group(title)
-        for option in options if title else ():
+        for option in (option for option in options if title and own.get(option.name, option) is option):
             flags = [flag for flag in option.flags.split() if flag not in _RARE]
             if option.metavar:
                 group.add_argument(*flags, metavar=option.metavar, help=option.help)

@@ -9,11 +9,9 @@ import signal
 import sys
 
 from rankrun import __version__
-from rankrun.errors import USAGE, UsageError
+from rankrun.errors import USAGE, Exit, UsageError
 
-COMMANDS = ("run", "plan", "runs", "logs", "report", "top", "stacks", "stop", "submit")
-# Kept free, so that a command line which works today means the same when these arrive.
-RESERVED = ("doctor", "check", "setup")
+COMMANDS = ("run", "plan", "doctor", "check", "setup", "runs", "logs", "report", "top", "stacks", "stop", "submit")
 
 
 def main() -> int:
@@ -24,8 +22,6 @@ def main() -> int:
         if words[:1] in (["--version"], ["-V"], ["-v"]):
             print(f"rankrun {__version__}")
             return 0
-        if words and words[0] in RESERVED:
-            raise UsageError(f"there is no {words[0]} command. To start a program of that name: rankrun run {words[0]}")
         command = words.pop(0) if words and words[0] in COMMANDS else "run"
         status: int = importlib.import_module(f"rankrun.cli.{command}").main(words)
         if sys.stdout:
@@ -37,6 +33,8 @@ def main() -> int:
 
         print(f"rankrun: {printable(str(error))}", file=sys.stderr)
         return USAGE
+    except Exit as end:
+        return end.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # rankrun logs | head

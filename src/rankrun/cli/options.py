@@ -12,7 +12,7 @@ from rankrun.record import labels
 
 class Option(NamedTuple):
     flags: str  # its spellings; the first long one is its name
-    metavar: str | None  # None for a switch
+    metavar: str | None  # None for a switch; in brackets if the value may be left out
     convert: Callable[[str], Any]
     help: str
     repeats: bool = False
@@ -57,6 +57,7 @@ GROUPS = {
         _switch("--mpi", "wire the ranks up with mpirun, for programs that use MPI"),
         Option("--mpi-args", "ARGS", shlex.split, "more arguments for that mpirun; with --mpi=TYPE, srun is used"),
         _switch("--no-mpi", "start no MPI, even for a program that seems to need it"),
+        _switch("--check", "first prove the network briefly, as rankrun check does"),
         Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
     ],
     "settings": [

@@ -9,6 +9,7 @@ import sys
 from rankrun import errors, text, typed_files
 from rankrun.cli import jobspec, plan_views, values
 from rankrun.cli.options import Option
+from rankrun.control import planning
 from rankrun.control.launch import survey
 from rankrun.diagnose import findings
 from rankrun.errors import UsageError
@@ -38,13 +39,14 @@ def main(words: list[str]) -> int:
         if "hosts" not in choices and "hostfile" not in choices and ("exclude" in choices or "nnodes" in choices):
             choices.imply("hosts", [node.name for node in nodes])
     spec, warnings = jobspec.build(choices, program, os.environ)
-    spec = spec._replace(planning=True, log_dir=None)
+    spec = spec._replace(command="plan")
 
     if nodes is None:
-        result = survey(spec, warnings)
-        if isinstance(result, int):
-            return result
-        nodes, plan = result
+        with survey(spec, warnings) as cluster:
+            unfit, peers = cluster.muster.gather(), cluster.muster.seen()
+            plan = planning.no_plan(unfit) if unfit or cluster.cancelled() else cluster.plan(peers)
+            cluster.status = errors.COULD_NOT_START * bool(errors_in(plan.findings))
+        nodes = [peer.node for peer in peers]
     else:
         nodes = saved.for_job(nodes, spec, choices.get("facts"))
         plan = offline(spec, nodes)

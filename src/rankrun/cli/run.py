@@ -17,6 +17,9 @@ anything else runs as given. Everything after PROGRAM belongs to it.
 
 other commands, each with its own --help:
   rankrun plan [OPTIONS]               show every setting and its reason
+  rankrun doctor [OPTIONS]             find what is wrong with the nodes and their software
+  rankrun check [OPTIONS]              measure the network, and verify an all-reduce
+  rankrun setup [OPTIONS]              install PyTorch, TensorFlow, MPI or Horovod on them
   rankrun submit slurm|kubernetes ...  submit it to a cluster
   rankrun runs                         list past and running jobs
   rankrun logs [RUN]                   show a job's output
@@ -40,6 +43,10 @@ def main(words: list[str]) -> int:
         except UsageError as error:
             _tell_platform(error)
             raise
+        if choices.get("check"):
+            from rankrun.doctor.proof import before_a_job
+
+            return launch(spec._replace(check_first=True), warnings, before_a_job)
         return launch(spec, warnings)
 
 

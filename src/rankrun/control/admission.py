@@ -25,11 +25,10 @@ class Admission:
         self._warned: set[str] = set()
         self.door = join.Door(session.loop, server, self._meeting, self._admit, self._refused)
 
-    def order(self) -> list[Peer]:
+    def order(self, peers: list[Peer]) -> list[Peer]:
         """By --node-rank if each node has its own. Else this node is first, and the rest go by name."""
-        peers = list(self._fleet.peers.values())
         ranks = {peer.node_rank for peer in peers}
-        if ranks == set(range(len(peers))):
+        if None not in ranks and len(ranks) == len(peers):
             return sorted(peers, key=lambda peer: peer.node_rank or 0)
         if ranks != {None}:
             self._warn("not every node has a --node-rank of its own, so nodes are ordered by name.")

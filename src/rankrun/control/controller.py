@@ -9,17 +9,16 @@ import time
 from typing import Callable
 
 from rankrun import text
-from rankrun.control import scheduler
+from rankrun.control import orders, planning, scheduler
 from rankrun.control.desk import Desk
 from rankrun.control.fleet import Fleet, Peer
 from rankrun.control.mpi import MpiRelay
 from rankrun.control.muster import Muster
 from rankrun.control.session import Session
 from rankrun.control.stdin import StdinFeed
-from rankrun.control.watch import Watch, sample_interval
+from rankrun.control.watch import Watch
 from rankrun.diagnose import findings, verdict
-from rankrun.errors import COULD_NOT_START
-from rankrun.plan.model import Node, NodePlan, Plan, exported, merged
+from rankrun.plan.model import Finding, Plan, errors
 from rankrun.record import layout
 from rankrun.record.recorder import new_run_id
 from rankrun.wire import messages as m
@@ -36,17 +35,18 @@ _KILL_TIME = 3.0
 # The same signal at several launchers within this time is one signal, sent to all of them by a scheduler.
 _SAME_SIGNAL = 5.0
 
+Preflight = Callable[[Session, Fleet, Plan, Callable[[], bool]], list[Finding]]
+
 
 class Controller:
-    def __init__(self, session: Session, server: socket.socket | None) -> None:
+    def __init__(self, session: Session, server: socket.socket | None, preflight: Preflight | None) -> None:
+        self._preflight = preflight
         self._session, self._spec, self._loop = session, session.spec, session.loop
         self._run_id = new_run_id()
         self._fleet = Fleet(session)
         self._muster = Muster(session, self._fleet, self._run_id, server, lambda: self._trouble)
         self._ranks: dict[str, range] = {}
         self._running: set[int] = set()
-        self._awaited: set[str] = set()  # the nodes that owe an answer to Stop or Finish
-        self._awaiting: type[m.Stopped | m.Finished] | None = None
         self._failed: set[int] = set()
         self._trouble = self._ordered = self._killing = self._slurms_deadline = self._requeue = False
         self._stop_signal = int(signal.SIGTERM)
@@ -64,19 +64,21 @@ class Controller:
         self._desk.open()
         self._event("launch")
         try:
-            plan = self._muster.plan()
             self._fleet.on_packet, self._fleet.on_lost = self._receive, self._lost
-            if plan and not self._muster.problems():
+            plan = self._plan()
+            if problems := errors(plan.findings):
+                if not self._trouble:
+                    self._event("refused", findings=dump(problems))
+            elif not self._trouble:
                 self._start(plan)
                 self._loop.run_until(lambda: self._trouble or not self._running)
                 self._stop()
-            elif not self._trouble:
-                self._event("refused", findings=dump(self._muster.problems()))
-            self._ask_all(m.Finish(), m.Finished, lambda: False, self._spec.node_timeout)
+            self._fleet.ask_all(m.Finish(), m.Finished, self._spec.node_timeout)
             self._event("end")
             result = verdict.judge(self._run_id, session.recorder.events)
             self._muster.release_port()  # before the others exit: they may start the next job at once
-            self._tell_joined(result)
+            # Each rank's line is left out, or a large job would send every node a list of all the others.
+            self._fleet.tell_joined(m.Outcome(result.exit_code, result.text, {**result.report, "ranks": []}))
         finally:
             self._muster.close()
         status = session.conclude(result)
@@ -85,19 +87,18 @@ class Controller:
             session.console.close()
         return status
 
-    def survey(self) -> tuple[list[Node], Plan] | int:
-        """The first half of `run`. Returns an exit status only if it was interrupted."""
-        self._session.on_signals(lambda number: self._signalled(self._session.name, number))
-        try:
-            plan = self._muster.plan() or Plan(0, [], merged(self._muster.findings), [])
-            self._fleet.on_packet, self._fleet.on_lost = self._receive, self._lost
-            self._ask_all(m.Finish(), m.Finished, lambda: False, self._spec.node_timeout)
-            failed = self._trouble or bool(self._muster.problems())
-            self._tell_joined(verdict.Verdict(COULD_NOT_START * failed, f"see the plan on {self._session.name}", {}))
-        finally:
-            self._muster.close()
-        self._session.console.close()
-        return 128 + self._stop_signal if self._trouble else ([p.node for p in self._muster.peers if p.node], plan)
+    def _plan(self) -> Plan:
+        def cancelled() -> bool:
+            return self._trouble
+
+        if (findings := self._muster.gather()) or cancelled():
+            return planning.no_plan(findings)
+        plan = planning.make(self._spec, self._fleet, self._run_id, self._muster.fit(), cancelled)
+        if self._preflight and plan.nodes and not errors(plan.findings):
+            self._muster.release_port()
+            found = self._preflight(self._session, self._fleet, plan, cancelled)
+            plan = plan._replace(findings=plan.findings + found)
+        return plan
 
     def _start(self, plan: Plan) -> None:
         session, spec = self._session, self._spec
@@ -128,7 +129,7 @@ class Controller:
                 session.add_rank(rank.rank, node.name, rank.local_rank)
             if peer.joined:
                 peer.link.send(m.Planned({**document, "nodes": [stored], "findings": [], "addresses": []}))
-            peer.link.send(self._start_order(node, plan))
+            peer.link.send(orders.start(session, node, plan))
             if spec.stdin_rank is not None and spec.stdin_rank in ranks and not peer.joined:
                 self._stdin = StdinFeed(session, peer.link, spec.stdin_rank)
 
@@ -136,23 +137,6 @@ class Controller:
             self._mpi = MpiRelay(
                 session, self._fleet, plan, self._event, lambda: bool(self._running), lambda: self._trouble
             )
-
-    def _start_order(self, node: NodePlan, plan: Plan) -> m.Start:
-        return m.Start(
-            [
-                m.RankStart(r.rank, exported(r.settings), text.numbers(r.cpus.value) if r.cpus else None, r.gpu)
-                for r in node.ranks
-            ],
-            exported(node.settings),
-            list(node.unset),
-            self._spec.node.hook,
-            self._spec.stdin_rank,
-            self._session.draft_interval(plan.world_size),
-            self._session.console.verbatim,
-            sample_interval(self._session, plan.world_size),
-            plan.wiring,
-            serves_store=node is plan.nodes[0] and "HOROVOD_GLOO_RENDEZVOUS_PORT" in node.settings,
-        )
 
     def _stop(self) -> None:
         assert self._watch
@@ -167,14 +151,14 @@ class Controller:
         grace = max(self._spec.grace, scheduler.LONGEST_DEADLINE * self._slurms_deadline)
         slow = self._loop.after(2, lambda: self._say_stopping(grace))
         if not self._killing:
-            self._ask_all(m.Stop(self._stop_signal, grace), m.Stopped, lambda: self._killing, grace + _KILL_TIME)
+            order = m.Stop(self._stop_signal, grace)
+            stopped = self._fleet.ask_all(order, m.Stopped, grace + _KILL_TIME, lambda: self._killing)
         slow.cancel()
         if self._killing:
-            self._ask_all(m.Stop(signal.SIGKILL, 0), m.Stopped, lambda: False, _KILL_TIME)
+            stopped = self._fleet.ask_all(m.Stop(signal.SIGKILL, 0), m.Stopped, _KILL_TIME)
         # A node that has not even answered by now must not hold up the verdict.
-        for name in list(self._awaited):
-            self._fleet.peers[name].link.close()
-            self._lost(self._fleet.peers.pop(name), "it did not answer the order to stop")
+        for peer in [peer for peer in self._fleet.peers.values() if peer not in stopped]:
+            self._fleet.drop(peer, "it did not answer the order to stop")
 
     def _gather_evidence(self, watch: Watch) -> None:
         from rankrun.diagnose import crash
@@ -202,26 +186,6 @@ class Controller:
             self._announce(
                 f"waiting for {text.ranks(self._running)} to exit after {text.signal_name(self._stop_signal)}, {limit}"
             )
-
-    def _ask_all(
-        self,
-        order: m.Stop | m.Finish,
-        answer: type[m.Stopped | m.Finished],
-        give_up: Callable[[], bool],
-        patience: float,
-    ) -> None:
-        self._awaited, self._awaiting = set(self._fleet.peers), answer
-        self._fleet.broadcast(order)
-        self._loop.run_until(lambda: not self._awaited or give_up(), patience)
-
-    def _tell_joined(self, result: verdict.Verdict) -> None:
-        # Each rank's line is left out, or a large job would send every node a list of all the others.
-        report = {**result.report, "ranks": []}
-        self._fleet.broadcast(m.Outcome(result.exit_code, result.text, report), joined_only=True)
-        # They hang up when they have it. If we hung up first, unread pings would reset the connection under it.
-        self._awaited = {name for name, peer in self._fleet.peers.items() if peer.joined}
-        self._awaiting = None
-        self._loop.run_until(lambda: not self._awaited, _KILL_TIME)
 
     def _announce(self, words: str) -> None:
         self._session.console.say(words)
@@ -261,8 +225,6 @@ class Controller:
             )
         elif isinstance(packet, m.Finished) and packet.unkillable:
             self._event("unkillable", node=peer.name, processes=packet.unkillable)
-        if type(packet) is self._awaiting:
-            self._awaited.discard(peer.name)
 
     def _rank_event(self, peer: Peer, packet: m.Raised | m.Left | m.Doomed | m.Exited) -> None:
         assert self._watch
@@ -281,7 +243,6 @@ class Controller:
         self._event("exit" if isinstance(packet, m.Exited) else type(packet).__name__.lower(), **fields)
 
     def _lost(self, peer: Peer, reason: str) -> None:
-        self._awaited.discard(peer.name)
         ranks = [rank for rank in self._ranks.get(peer.name, ()) if rank in self._running]
         self._running.difference_update(ranks)
         if ranks:

@@ -1,35 +1,41 @@
-"""Running or planning a job, as its controller or as a member."""
+"""Running a job or surveying its nodes, as its controller or as a member."""
 
 from __future__ import annotations
 
 import os
+import socket
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
-from rankrun.control.controller import Controller
+from rankrun.control.controller import Controller, Preflight
 from rankrun.control.session import Session
 from rankrun.diagnose import verdict
-from rankrun.plan.model import Finding, Node, Plan
+from rankrun.errors import Exit
+from rankrun.plan.model import Finding
 from rankrun.spec import JobSpec
 from rankrun.wire.codec import dump
 
-
-def launch(spec: JobSpec, warnings: list[str]) -> int:
-    controller = _lead(spec, warnings)
-    return controller if isinstance(controller, int) else controller.run()
+if TYPE_CHECKING:
+    from rankrun.control.survey import Survey
 
 
-def survey(spec: JobSpec, warnings: list[str]) -> tuple[list[Node], Plan] | int:
-    """The nodes and their plan; or an exit status, if there is no plan for this launcher to show."""
-    controller = _lead(spec, warnings)
-    return controller if isinstance(controller, int) else controller.survey()
+def launch(spec: JobSpec, warnings: list[str], preflight: Preflight | None = None) -> int:
+    return Controller(*_lead(spec, warnings), preflight).run()
 
 
-def _lead(spec: JobSpec, warnings: list[str]) -> Controller | int:
-    """If another launcher leads, this one follows it to the end and returns the exit status."""
+def survey(spec: JobSpec, warnings: list[str]) -> AbstractContextManager[Survey]:
+    from rankrun.control.survey import surveying
+
+    return surveying(*_lead(spec._replace(log_dir=None), warnings))
+
+
+def _lead(spec: JobSpec, warnings: list[str]) -> tuple[Session, socket.socket | None]:
+    """If another launcher leads, this one follows it to the end, and the command is over."""
     session = Session(spec)
     for warning in warnings:
         session.console.say(f"warning: {warning}")
     if spec.rendezvous is None:
-        return Controller(session, None)
+        return session, None
 
     from rankrun.cluster import join
     from rankrun.control.member import Member
@@ -41,5 +47,7 @@ def _lead(spec: JobSpec, warnings: list[str]) -> Controller | int:
         fix = "Choose another port on all nodes, and see that only one of them has --node-rank 0."
         finding = Finding("join.port-busy", "error", [session.name], message, fix)
         session.recorder.event("refused", findings=dump([finding]))
-        return session.conclude(verdict.judge("", session.recorder.events))
-    return Controller(session, server) if server else Member(session).run()
+        raise Exit(session.conclude(verdict.judge("", session.recorder.events))) from None
+    if server is None:
+        raise Exit(Member(session).run())
+    return session, server

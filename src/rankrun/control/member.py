@@ -43,6 +43,7 @@ class Member:
         self._stdin: StdinFeed | None = None
         self._program: m.Program | None = None
         self._mpirun = ""
+        self._examined = self._spec.command in ("doctor", "check") or self._spec.check_first
         self._told = self._prepared = self._finished = self._paused = False
         self._agent = AgentProcess(self._loop, child.local_agent(), self._agent_ready, self._agent_ended)
 
@@ -112,7 +113,9 @@ class Member:
             agent.send(m.Prepare(self._program, self._spec.node_timeout, packet.beacon, WATCHED))
         elif isinstance(packet, m.Start) and not self._ranks:
             self._start(packet)
-        elif isinstance(packet, (m.Explore, m.Inspect, m.Notify, m.Stop, m.Finish, m.Pause)):
+        elif isinstance(packet, (m.Look, m.Serve, m.Measure)) and self._examined:
+            agent.send(packet)
+        elif isinstance(packet, (m.Explore, m.Clear, m.Inspect, m.Notify, m.Stop, m.Finish, m.Pause)):
             self._paused = isinstance(packet, m.Pause) and packet.paused
             agent.send(packet)
         elif isinstance(packet, m.RunMpi):
@@ -135,6 +138,14 @@ class Member:
         if unknown:
             self._distrust(f"the variable {', '.join(sorted(unknown))[:200]}")
             return
+        if order.wiring == "launched" and not self._meeting.token:
+            order = order._replace(wiring="")
+        if order.trial and self._examined:
+            self._agent.link.send(order)
+            return
+        if order.trial or self._spec.command != "run":
+            self._distrust("an order to start what was not asked for")
+            return
         session = self._session
         self._ranks = [rank.rank for rank in order.ranks]
         for local_rank, rank in enumerate(self._ranks, (self._spec.node.task or [0])[0]):
@@ -147,7 +158,6 @@ class Member:
                 draft_interval=drafts,
                 verbatim=session.console.verbatim,
                 stdin_rank=stdin_rank,
-                wiring="" if order.wiring == "launched" and not self._meeting.token else order.wiring,
             )
         )
         if stdin_rank is not None and stdin_rank in self._ranks:
@@ -174,7 +184,7 @@ class Member:
         if isinstance(packet, m.InputTaken) and self._stdin:
             self._stdin.taken()
             return
-        if isinstance(packet, m.Output):
+        if isinstance(packet, m.Output) and self._ranks:
             self._session.output(packet)
             if packet.form == m.DRAFT:
                 return

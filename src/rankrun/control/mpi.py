@@ -27,7 +27,10 @@ class MpiRelay:
         self._unstarted = {node.name for node in plan.nodes}
         self._head, self._launcher = fleet.peers[plan.nodes[0].name], plan.mpirun[0].rpartition("/")[2]
         self._head.link.send(m.RunMpi(plan.mpirun, is_mpirun=True))
-        session.loop.after(session.spec.start_timeout, self._check_started)
+        self._timer = session.loop.after(session.spec.start_timeout, self._check_started)
+
+    def close(self) -> None:
+        self._timer.cancel()
 
     def receive(self, peer: Peer, packet: Packet) -> None:
         if isinstance(packet, m.MpiLogin) and peer is self._head and packet.host in self._peers:

@@ -181,7 +181,7 @@ CATALOGUE = (
     Signature(
         "gloo.connect",
         SHARED,
-        r"connectFullMesh failed|Gloo context initialization failed",
+        r"connectFullMesh failed|Gloo context initialization failed|pair\.cc:\d+\] connect \[",
         "Gloo could not connect the ranks",
         "Check the firewall, or choose another --network.",
     ),

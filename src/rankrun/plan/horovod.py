@@ -26,7 +26,17 @@ def over_mpi(sheets: list[Sheet]) -> str:
     return "Horovod over MPI"
 
 
-def over_gloo(sheets: list[Sheet], addresses: list[Address]) -> str:
+def _check_hostname(sheet: Sheet, address: Address, alone: bool) -> None:
+    """Horovod 0.28 heeds HOROVOD_GLOO_IFACE for its first connections, and not for those of its process sets."""
+    found = build(sheet)
+    at = found.listens_at if found else None
+    if found and at is not None and (not at or (Address("", at, 0).loopback and not alone)):
+        message = f"Horovod's Gloo listens only at the hostname's address, and its hostname stands for {at or 'none'}"
+        fix = "Use --mpi, or put" if found.mpi else "Put"
+        sheet.refuse("horovod.hostname", message, f"{fix} `{address.ip} {sheet.facts.hostname}` first in /etc/hosts.")
+
+
+def over_gloo(sheets: list[Sheet], addresses: list[Address], asked: bool) -> str:
     head = sheets[0]
     if not addresses or len(head.node.survey.ports) < 3:
         return ""
@@ -39,6 +49,8 @@ def over_gloo(sheets: list[Sheet], addresses: list[Address]) -> str:
         if sheet.facts.software and (not found.gloo if found else sheet is not head and bool(build(head))):
             what = f"Horovod {found.version} was built without Gloo" if found else "Horovod is not installed"
             sheet.refuse("horovod.not-built", what, "Use --mpi, or install one build on all nodes with rankrun setup.")
+        if asked or (sheet.facts.uses and sheet.facts.uses.horovod):
+            _check_hostname(sheet, address, alone=addresses[0].ip == addresses[-1].ip)
         for name in ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"):
             sheet.set(name, "gloo", "a build that also has MPI would use that")
         sheet.set("HOROVOD_GLOO_RENDEZVOUS_ADDR", addresses[0].ip, f"the agent on {head.name} serves Horovod's store")

@@ -24,6 +24,7 @@ class Node(NamedTuple):
     slots: Optional[int] = None
     options: NodeOptions = NodeOptions()
     survey: Survey = Survey()
+    clock_ahead: Optional[float] = None  # seconds, of the launching machine's
 
     def is_valid(self) -> bool:
         return bool(self.name) and (self.slots is None or 0 < self.slots <= MOST_SLOTS)

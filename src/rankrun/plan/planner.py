@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 from rankrun import text
-from rankrun.plan import frameworks, gpus, horovod, identity, limits, mpi, nccl, network, placement, threads, wiring
+from rankrun.plan import (
+    checks,
+    frameworks,
+    gpus,
+    horovod,
+    identity,
+    limits,
+    mpi,
+    nccl,
+    network,
+    placement,
+    threads,
+    wiring,
+)
 from rankrun.plan.model import Finding, Node, Plan, merged
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -53,7 +66,7 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
     mpirun = mpi.command(spec, sheets, addresses) if wired == wiring.LAUNCHED else []
     with_horovod = ""
     if wired == wiring.GLOO:
-        with_horovod = horovod.over_gloo(sheets, addresses)
+        with_horovod = horovod.over_gloo(sheets, addresses, asked=spec.wiring == "gloo")
     elif wired:
         mpi.over_tcp(sheets, addresses)
         with_horovod = horovod.over_mpi(sheets)
@@ -71,7 +84,10 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
         "MPI single copy off" * any(node.facts.single_copy is False for node in nodes),
         f"defaults from {', '.join(spec.config_files)}" * bool(spec.config_files),
     ]
-    findings = merged(finding for sheet in sheets for finding in sheet.findings)
+    findings = [finding for sheet in sheets for finding in sheet.findings]
+    if spec.command != "doctor":  # which has the same at their true levels, and for nodes without ranks too
+        findings += checks.before_a_job(nodes, addresses)
+    findings = merged(findings)
     return Plan(
         world, [sheet.finished() for sheet in sheets], findings, list(filter(None, summary)), mpirun, ips, wired
     )

@@ -19,6 +19,7 @@ class Address(NamedTuple):
     speed: Optional[int] = None  # Mb/s
     physical: bool = False
     default_route: bool = False
+    mtu: Optional[int] = None
 
     def is_valid(self) -> bool:
         try:
@@ -77,6 +78,10 @@ class Gpu(NamedTuple):
     uuid: str = ""
     place: Place = Place()
     migs: list[str] = []  # UUIDs of its MIG instances
+    capability: str = ""  # such as 9.0
+    driver: str = ""
+    faults: list[str] = []
+    users: list[int] = []  # the pids of the processes that compute on it
 
 
 class Gid(NamedTuple):
@@ -116,6 +121,8 @@ class HorovodBuild(NamedTuple):
     version: str
     gloo: bool
     mpi: str  # the library that it is linked with, if any
+    # Where its Gloo listens, whatever interface it is told to use: the hostname's address, or empty if that has none.
+    listens_at: Optional[str] = None
 
 
 class Uses(NamedTuple):
@@ -123,6 +130,16 @@ class Uses(NamedTuple):
 
     mpi: str = ""  # the evidence that it cannot do without
     horovod: bool = False
+    checksums: dict[str, int] = {}  # of the script and the modules beside it that it imports, by relative path
+
+
+class Build(NamedTuple):
+    """Of a framework."""
+
+    version: str
+    cuda: str = ""
+    rocm: bool = False
+    cudnn: str = ""
 
 
 class Software(NamedTuple):
@@ -135,6 +152,15 @@ class Software(NamedTuple):
     net_plugins: list[str] = []  # NCCL's, by file name
     libfabric: bool = False
     horovod: Optional[HorovodBuild] = None
+    python: str = ""
+    builds: dict[str, Build] = {}  # of torch, tensorflow and jax
+
+
+class Disk(NamedTuple):
+    path: str
+    free: int
+    size: int
+    no_inodes: bool = False
 
 
 class Mpirun(NamedTuple):
@@ -197,6 +223,7 @@ class Facts(NamedTuple):
     single_copy: Optional[bool] = None  # whether one rank may read another's memory
     mpirun: Optional[Mpirun] = None  # looked for only if the job may need it
     uses: Optional[Uses] = None
+    disks: Optional[list[Disk]] = None
     outside: Optional[Outside] = None  # only in answer to Scout
     container: list[str] = []  # the command that started the one that this agent is in
     # Where this agent answers the route test; 0 in a job of one node.

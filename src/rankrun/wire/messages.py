@@ -4,10 +4,11 @@ from typing import Any, NamedTuple, Optional, Union
 
 from rankrun.wire.evidence import Frame, Memory, Sample, Stack
 from rankrun.wire.facts import Facts, Survey
+from rankrun.wire.inventory import Details, Reading
 from rankrun.wire.options import NodeOptions
 
 # Raised whenever a message changes, since nodes that join by themselves bring their own copy of rankrun.
-PROTOCOL = 1
+PROTOCOL = 2
 
 STDOUT, STDERR = 1, 2
 
@@ -33,6 +34,7 @@ class Ping(NamedTuple):
 class Pong(NamedTuple):
     sent: float
     now: float
+    wall: float = 0
 
 
 # Controller to agent
@@ -81,6 +83,51 @@ class Explore(NamedTuple):
     check_ports: list[int]
 
 
+class Look(NamedTuple):
+    probes: list[str]  # fields of Details
+    words: list[str] = []  # for them, in place of the program's arguments
+    time_limit: float = 10.0
+
+
+class Serve(NamedTuple):
+    """Answer other nodes' measurements at this address, until the ranks start."""
+
+    address: str
+    word: str
+
+
+class Serving(NamedTuple):
+    """The answer: ports, or 0."""
+
+    stream: int
+    packets: int
+
+
+class Measure(NamedTuple):
+    address: str
+    ports: Serving
+    word: str
+    seconds: float
+    mtu: int  # the largest packet to try; 0 to try none
+
+
+class Execute(NamedTuple):
+    """A step of setup. A node that joins by itself never accepts one."""
+
+    argv: list[str]
+    env: dict[str, str] = {}
+    path: list[str] = []  # put first on the PATH
+    marker: str = ""  # a file that says how the step last went, and holds `digest` once it is done
+    digest: str = ""
+    if_changed: list[str] = []  # more arguments
+    if_interrupted: list[str] = []
+
+
+class Trial(NamedTuple):
+    backend: str  # "nccl", "gloo" or "mpi"
+    sizes: list[int]
+
+
 class RankStart(NamedTuple):
     rank: int
     env: dict[str, str]
@@ -99,6 +146,7 @@ class Start(NamedTuple):
     sample_interval: float = 1.0
     wiring: str = ""  # see plan/wiring.py
     serves_store: bool = False  # Horovod's, at the address in `env`
+    trial: Optional[Trial] = None  # run the agent's own test in place of the program
 
 
 MPI_SHIM = "<shim>"  # in RunMpi, stands for a file of the agent's
@@ -136,6 +184,10 @@ class Pause(NamedTuple):
     paused: bool
 
 
+class Clear(NamedTuple):
+    """End whatever is left, send the last output, and be ready for another Start."""
+
+
 class Finish(NamedTuple):
     """End whatever is left, send the last output, and exit."""
 
@@ -153,6 +205,19 @@ class Prepared(NamedTuple):
 
 class Explored(NamedTuple):
     survey: Survey
+
+
+class Looked(NamedTuple):
+    details: Details
+
+
+class Measured(NamedTuple):
+    reading: Reading
+
+
+class Executed(NamedTuple):
+    code: int
+    last_lines: list[str]
 
 
 class Started(NamedTuple):
@@ -237,6 +302,10 @@ class Stopped(NamedTuple):
     """All that was told to stop has ended, or was killed."""
 
 
+class Cleared(NamedTuple):
+    unkillable: list[str]
+
+
 class Finished(NamedTuple):
     unkillable: list[str]
 
@@ -296,5 +365,6 @@ Message = Union[
     Ping, Pong, Scout, Enter, Prepare, Explore, Start, RunMpi, Inspect, Input, Notify, Stop, Pause, Finish,
     Hello, Prepared, Explored, Started, InputTaken, Unheard,
     MpiLogin, MpiEnded, Sampled, Inspected, Raised, Left, Doomed, Exited, Stopped, Finished,
+    Look, Looked, Serve, Serving, Measure, Measured, Execute, Executed, Clear, Cleared,
     Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,
 ]  # fmt: skip

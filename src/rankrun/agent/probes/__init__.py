@@ -16,17 +16,34 @@ from typing import Any, Callable
 from rankrun.reactor.loop import Loop
 from rankrun.wire.codec import dump, load
 from rankrun.wire.facts import Facts
-from rankrun.wire.messages import Program
+from rankrun.wire.inventory import Details
+from rankrun.wire.messages import Look, Program
 
 TIME_LIMIT = 10.0
 
 # Each names a field of Facts, and the module of this package whose `probe(program)` fills it.
-PROBES = ("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "system", "single_copy", "uses", "mpirun")
+PROBES = (
+    *("problems", "addresses", "cpus", "gpus", "rdma", "qos", "software", "system", "single_copy", "uses", "mpirun"),
+    "disks",
+)
 
 
 def gather(loop: Loop, program: Program, done: Callable[[Facts], object], wanted: tuple[str, ...] = PROBES) -> None:
+    _run_all(loop, program, wanted, TIME_LIMIT, lambda found: done(load(Facts, {"hostname": os.uname()[1], **found})))
+
+
+def look(loop: Loop, program: Program, order: Look, done: Callable[[Details], object]) -> None:
+    """The same for the fields of Details."""
+    wanted = tuple(name for name in Details._fields[:-1] if name in order.probes)
+    program = program._replace(argv=[program.argv[0], *order.words])
+    _run_all(loop, program, wanted, order.time_limit, lambda found: done(load(Details, found)))
+
+
+def _run_all(
+    loop: Loop, program: Program, wanted: tuple[str, ...], limit: float, done: Callable[[dict[str, Any]], object]
+) -> None:
     unknown: dict[str, str] = {}
-    facts: dict[str, Any] = {"hostname": os.uname().nodename, "unknown": unknown}
+    facts: dict[str, Any] = {"unknown": unknown}
     waiting = set(wanted)
 
     def answered(name: str, answer: dict[str, Any]) -> None:
@@ -36,18 +53,20 @@ def gather(loop: Loop, program: Program, done: Callable[[Facts], object], wanted
             unknown[name] = answer["error"]
         waiting.remove(name)
         if not waiting:
-            done(load(Facts, facts))
+            done(facts)
 
     for name in wanted:
         try:
-            _Child(loop, name, program, answered)
+            _Child(loop, name, program, limit, answered)
         except OSError as error:
             answered(name, {"error": str(error)})
 
 
 class _Child:
-    def __init__(self, loop: Loop, name: str, program: Program, done: Callable[[str, dict[str, Any]], object]) -> None:
-        self._loop, self._name, self._done = loop, name, done
+    def __init__(
+        self, loop: Loop, name: str, program: Program, limit: float, done: Callable[[str, dict[str, Any]], object]
+    ) -> None:
+        self._loop, self._name, self._limit, self._done = loop, name, limit, done
         self._answer = b""
         self._fd, write_end = os.pipe()
         self._pid = os.fork()
@@ -58,7 +77,7 @@ class _Child:
                 os._exit(0)
         os.close(write_end)
         loop.on_readable(self._fd, self._read)
-        self._timer = loop.after(TIME_LIMIT, self._expire)
+        self._timer = loop.after(limit, self._expire)
 
     def _read(self) -> None:
         if data := os.read(self._fd, 1 << 16):
@@ -73,7 +92,7 @@ class _Child:
     def _expire(self) -> None:
         with suppress(OSError):
             os.killpg(self._pid, signal.SIGKILL)
-        self._end({"error": f"no answer in {TIME_LIMIT:g} s"})
+        self._end({"error": f"no answer in {self._limit:g} s"})
 
     def _end(self, answer: dict[str, Any]) -> None:
         self._timer.cancel()

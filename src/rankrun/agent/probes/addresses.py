@@ -15,7 +15,7 @@ from rankrun.wire.messages import Program
 _RTM_GETADDR = 22
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_LABEL = 1, 2, 3
 _IFA_F_DADFAILED = 0x08
-_SIOCGIFFLAGS = 0x8913
+_SIOCGIFFLAGS, _SIOCGIFMTU = 0x8913, 0x8921
 _IFF_UP = 0x1
 
 
@@ -23,11 +23,10 @@ def probe(program: Program) -> list[Address]:
     default = _default_routes()
     found = []
     for device, label, ip, prefix in _assigned():
-        if _is_up(device):
+        if _ask(device, _SIOCGIFFLAGS, "H") & _IFF_UP:
             speed = files.read_int(f"/sys/class/net/{device}/speed")
-            found.append(
-                Address(label, ip, prefix, speed if speed and speed > 0 else None, _physical(device), device in default)
-            )
+            address = Address(label, ip, prefix, speed if speed and speed > 0 else None, _physical(device))
+            found.append(address._replace(default_route=device in default, mtu=_ask(device, _SIOCGIFMTU, "i")))
     return found
 
 
@@ -43,10 +42,10 @@ def _assigned() -> Iterator[tuple[str, str, str, int]]:
             yield names[index], label or names[index], ip, prefix
 
 
-def _is_up(device: str) -> bool:
+def _ask(device: str, request: int, layout: str) -> int:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        answer = fcntl.ioctl(asker, _SIOCGIFFLAGS, struct.pack("40s", os.fsencode(device)))
-    return bool(struct.unpack_from("H", answer, 16)[0] & _IFF_UP)
+        answer = fcntl.ioctl(asker, request, struct.pack("40s", os.fsencode(device)))
+    return int(struct.unpack_from(layout, answer, 16)[0])
 
 
 def _physical(device: str) -> bool:

@@ -53,8 +53,28 @@ def _nvidia() -> list[Gpu]:
         with suppress(nvml.NVMLError):
             place = files.place(f"/sys/bus/pci/devices/{nvml.nvmlDeviceGetPciInfo(handle).busId[-12:].lower()}")
         name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
-        found.append(Gpu("nvidia", name, uuid, place, _mig_instances(nvml, handle)))
+        found.append(_with_health(Gpu("nvidia", name, uuid, place, _mig_instances(nvml, handle)), nvml, handle))
     return found
+
+
+def _with_health(gpu: Gpu, nvml: Any, handle: Any) -> Gpu:
+    """Each question by itself, since most GPUs and drivers cannot answer them all."""
+    faults = []
+    with suppress(nvml.NVMLError):
+        gpu = gpu._replace(driver=nvml.nvmlSystemGetDriverVersion())
+    with suppress(nvml.NVMLError):
+        gpu = gpu._replace(capability="{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(handle)))
+    with suppress(nvml.NVMLError):
+        gpu = gpu._replace(users=[process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)])
+    with suppress(nvml.NVMLError):
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        if count := nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC):
+            faults.append(f"{count} uncorrected ECC errors since the driver was loaded")
+    with suppress(nvml.NVMLError):
+        *_, pending, failed = nvml.nvmlDeviceGetRemappedRows(handle)
+        faults += ["a memory row that could not be remapped"] * bool(failed)
+        faults += ["a memory row that waits for a reset to be remapped"] * bool(pending)
+    return gpu._replace(faults=faults)
 
 
 def _mig_instances(nvml: Any, handle: Any) -> list[str]:

@@ -7,12 +7,12 @@ import re
 
 from rankrun.agent import commands
 from rankrun.agent.probes import uses
-from rankrun.wire.facts import Mpirun, Uses
+from rankrun.wire.facts import Mpirun
 from rankrun.wire.messages import Program
 
 
 def probe(program: Program) -> Mpirun | None:
-    if not program.mpi and uses.probe(program) == Uses():
+    if not program.mpi and not any(uses.probe(program)[:2]):
         return None
     return find(program)._replace(srun=_srun_kinds(program))
 

@@ -29,12 +29,15 @@ def probe(program: Program) -> dict[str, Qos]:
         return dict(pool.map(lambda port: (port.name, _of_port(port, program)), ports))
 
 
+def card_of(port: RdmaPort) -> str | None:
+    """Settings and counters belong to the card, not to a bond or VLAN on top of it."""
+    folder = f"/sys/class/infiniband/{port.device}/device/net"
+    cards = [c for c in files.entries(folder) if (files.read_int(f"{folder}/{c}/dev_port") or 0) == port.number - 1]
+    return next(iter(cards or [gid.interface for gid in port.gids or () if gid.interface]), None)
+
+
 def _of_port(port: RdmaPort, program: Program) -> Qos:
-    folder = f"/sys/class/infiniband/{port.device}"
-    # The settings belong to the card, not to a bond or VLAN on top of it.
-    cards = files.entries(f"{folder}/device/net")
-    cards = [card for card in cards if (files.read_int(f"{folder}/device/net/{card}/dev_port") or 0) == port.number - 1]
-    card = next(iter(cards or [gid.interface for gid in port.gids or () if gid.interface]), None)
+    folder, card = f"/sys/class/infiniband/{port.device}", card_of(port)
     qos = (_from_kernel(card) or _from_tools(card, program)) if card else None
     qos = qos or Qos()
     trust = files.read(f"/sys/class/net/{card}/qos/trust")

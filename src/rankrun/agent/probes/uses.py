@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 
 from rankrun.agent import commands
@@ -32,9 +33,9 @@ def probe(program: Program) -> Uses:
     first = [os.path.join(program.cwd, target)] if kind == "script" else _files(root, f"{target}.__main__")
     sources = dict(_reachable(first, root)) if kind else {}
     horovod = any(name.startswith(b"horovod") for source in sources.values() for name in _IMPORT.findall(source))
-    if not any(b"mpi4py" in source for source in sources.values()):
-        return Uses("", horovod)
-    return Uses(_certain_import(first, root, sources), horovod)
+    checksums = {os.path.relpath(path, root): zlib.crc32(source) for path, source in sources.items()}
+    mentioned = any(b"mpi4py" in source for source in sources.values())
+    return Uses(_certain_import(first, root, sources) if mentioned else "", horovod, checksums)
 
 
 def _files(root: str, module: str) -> list[str]:

@@ -61,6 +61,16 @@ class Insight:
         """Of a rank that has exited: it was a Python rank, and skipped Python's own shutdown."""
         return bool(self._seen) and not self._exiting
 
+    def close(self) -> None:
+        self.doomed = True  # too late to say so
+        if self._fd >= 0:
+            self._loop.on_readable(self._fd, None)
+            os.close(self._fd)
+            self._fd = -1
+        for name in (f"tell-{self._rank}", *(f"{pid}.{kind}" for pid in self._seen for kind in ("ask", "dump"))):
+            with suppress(OSError):
+                os.unlink(os.path.join(self._folder or os.devnull, name))
+
     def completed(self, sample: Sample) -> Sample:
         """With what the hook answered last time; and asks again."""
         if self.python is None:

@@ -97,6 +97,7 @@ class GpuUse:
             self.by_uuid = json.loads(data.splitlines()[-1])
         if not data:
             self._loop.on_readable(self._fd, None)
+            os.close(self._fd)
 
 
 def _report_use(interval: float) -> None:

@@ -1,0 +1,61 @@
+"""Running one command of `rankrun setup`, and remembering whether it got to its end."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import subprocess
+import threading
+from collections import deque
+from contextlib import suppress
+
+from rankrun.agent.probes import files
+from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.wire import messages as m
+
+_BEGUN = "begun"
+
+
+def run(loop: Loop, link: Link, program: m.Program, order: m.Execute) -> None:
+    def work() -> None:
+        try:
+            answer = _run(program, order)
+        except (OSError, ValueError) as error:
+            answer = m.Executed(127, [str(error)])
+        loop.post(lambda: link.send(answer))
+
+    threading.Thread(target=work, daemon=True).start()
+
+
+def _run(program: m.Program, order: m.Execute) -> m.Executed:
+    argv = order.argv
+    if order.marker:
+        before = files.read(order.marker)
+        argv = [*argv, *(order.if_interrupted if before == _BEGUN else order.if_changed * (before != order.digest))]
+        _mark(order.marker, _BEGUN)
+    env = {**_pips_index(program.env), **program.env, **order.env}
+    env["PATH"] = os.pathsep.join([*order.path, env.get("PATH", os.defpath)])
+    # The agent reaps every child, so a shell tells the status.
+    wrapped = ["/bin/sh", "-c", '"$@" </dev/null 2>&1; printf "\\n%s" $?', "sh", *argv]
+    with subprocess.Popen(wrapped, cwd=program.cwd, env=env, stdout=subprocess.PIPE, errors="replace") as child:
+        lines = deque((line.rstrip()[:500] for line in child.stdout or () if line.strip()), maxlen=200)
+    code = int(lines.pop()) if lines and lines[-1].isdigit() else 137
+    if order.marker and code == 0:
+        _mark(order.marker, order.digest)
+    return m.Executed(code, list(lines))
+
+
+def _mark(path: str, content: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "w") as file:
+        file.write(content)
+
+
+def _pips_index(env: dict[str, str]) -> dict[str, str]:
+    """uv reads none of pip's settings, and a site's mirror is usually among them."""
+    home, parser = env.get("HOME", "/"), configparser.RawConfigParser()
+    with suppress(configparser.Error, ValueError):
+        parser.read(["/etc/pip.conf", f"{home}/.pip/pip.conf", f"{home}/.config/pip/pip.conf"])
+    index = env.get("PIP_INDEX_URL") or parser.get("global", "index-url", fallback="")
+    return {"UV_DEFAULT_INDEX": index} if index else {}

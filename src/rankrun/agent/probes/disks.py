@@ -1,0 +1,20 @@
+"""The room left where ranks write."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from rankrun.wire.facts import Disk
+from rankrun.wire.messages import Program
+
+
+def probe(program: Program) -> list[Disk]:
+    found: dict[int, Disk] = {}
+    for path in (program.cwd, program.env.get("TMPDIR") or "/tmp"):
+        with suppress(OSError):
+            stat = os.statvfs(path)
+            if stat.f_blocks and not stat.f_flag & os.ST_RDONLY:
+                disk = Disk(path, stat.f_bavail * stat.f_frsize, stat.f_blocks * stat.f_frsize)
+                found.setdefault(os.stat(path).st_dev, disk._replace(no_inodes=stat.f_files > 0 >= stat.f_favail))
+    return list(found.values())

@@ -1,0 +1,97 @@
+"""The ranks of `rankrun check`: a verified all-reduce at each size. A script of its own: it imports nothing of ours.
+
+Its arguments are the backend and the sizes in bytes. What it has to say are lines of MARK and JSON.
+"""
+
+from __future__ import annotations
+
+import array
+import importlib
+import json
+import os
+import sys
+import time
+from typing import Any
+
+MARK = "rankrun-trial "
+_PERIOD = 7  # of the pattern, so that a block in the wrong place shows
+_SECONDS, _MOST_ROUNDS = 0.3, 50
+
+
+def _pattern(factor: int) -> list[float]:
+    """Small whole numbers, whose sums are exact in any order."""
+    return [float(factor * (index + 1)) for index in range(_PERIOD)]
+
+
+class Torch:
+    def __init__(self, backend: str) -> None:
+        if backend == "nccl":  # for the line that names its transport
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET")
+            os.environ.pop("NCCL_DEBUG_FILE", None)
+        self._torch, self._dist = importlib.import_module("torch"), importlib.import_module("torch.distributed")
+        self._device = self._torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+        if backend == "nccl":
+            self._torch.cuda.set_device(self._device)
+        self._dist.init_process_group(backend)
+
+    def filled(self, pattern: list[float], repeats: int) -> Any:
+        return self._torch.tensor(pattern, device=self._device).repeat(repeats)
+
+    def all_reduce(self, values: Any) -> None:
+        self._dist.all_reduce(values)
+        if self._device.type == "cuda":
+            self._torch.cuda.synchronize()
+
+    def equal(self, first: Any, second: Any) -> bool:
+        return bool(self._torch.equal(first, second))
+
+    def close(self) -> None:
+        self._dist.destroy_process_group()
+
+
+class Mpi:
+    def __init__(self) -> None:
+        self._mpi = importlib.import_module("mpi4py.MPI")
+
+    def filled(self, pattern: list[float], repeats: int) -> Any:
+        return array.array("f", pattern) * repeats
+
+    def all_reduce(self, values: Any) -> None:
+        self._mpi.COMM_WORLD.Allreduce(self._mpi.IN_PLACE, [values, self._mpi.FLOAT])
+
+    def equal(self, first: Any, second: Any) -> bool:
+        return bool(first.tobytes() == second.tobytes())
+
+    def close(self) -> None:
+        self._mpi.Finalize()
+
+
+def _say(**fields: object) -> None:
+    print(MARK + json.dumps(fields), flush=True)
+
+
+def main(backend: str, sizes: list[int]) -> None:
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    library = Mpi() if backend == "mpi" else Torch(backend)
+    _say(connected=True)
+    for size in sizes:
+        repeats = max(1, size // (4 * _PERIOD))
+        values = library.filled(_pattern(rank % 16 + 1), repeats)
+        began = time.perf_counter()
+        library.all_reduce(values)
+        took = time.perf_counter() - began
+        if not library.equal(values, library.filled(_pattern(sum(r % 16 + 1 for r in range(world))), repeats)):
+            _say(wrong=size)
+        agreed = library.filled([float(min(_MOST_ROUNDS, max(2, int(_SECONDS / took))) * (rank == 0))], 1)
+        values = library.filled([0.0] * _PERIOD, repeats)
+        library.all_reduce(agreed)
+        rounds, began = max(1, min(_MOST_ROUNDS, int(agreed[0]))), time.perf_counter()
+        for _ in range(rounds):
+            library.all_reduce(values)
+        if rank == 0:
+            _say(size=size, seconds=(time.perf_counter() - began) / rounds)
+    library.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], [int(word) for word in sys.argv[2:]])

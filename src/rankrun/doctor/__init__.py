@@ -1,0 +1,1 @@
+"""Examining a cluster, proving its network, and setting it up."""

@@ -1,0 +1,60 @@
+"""Whether the trial's traffic took the way that the plan meant it to. No I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from rankrun import text
+from rankrun.plan import nccl
+from rankrun.plan.model import Finding, Node, NodePlan
+from rankrun.wire.inventory import Counters
+
+
+def uses_rdma(node: Node, planned: NodePlan) -> bool:
+    turned_off = "NCCL_NET" in planned.settings and planned.settings["NCCL_NET"].value == "Socket"
+    return any(port.active for port in node.facts.rdma or ()) and not turned_off
+
+
+def transport(node: Node, name: str) -> Iterator[Finding]:
+    if name.lower().startswith("socket"):
+        message = "NCCL fell back to TCP sockets, although the node has RDMA"
+        yield Finding("check.sockets", "error", [node.name], message, "rankrun plan --fabric rdma")
+
+
+def queues(
+    node: Node, planned: NodePlan, before: Mapping[str, Counters], after: Mapping[str, Counters], least: int
+) -> Iterator[Finding]:
+    """`least` is what the trial must have sent from this node, in bytes."""
+    sent: Counter[int] = Counter()
+    dropped: Counter[int] = Counter()
+    for port in (port for port in after if port in before):
+        for total, now, then in zip((sent, dropped), after[port], before[port]):
+            total.update({int(p): now[p] - then.get(p, 0) for p in now if p.isdecimal() and now[p] > then.get(p, 0)})
+    lossless = {priority for qos in (node.facts.qos or {}).values() for priority in qos.lossless or ()}
+    level = planned.settings.get("NCCL_IB_SL")
+    meant = nccl.number(level.value) if level else None
+    if not any(counters.sent for counters in after.values()):
+        message = "its RoCE cards show no counters by priority, so the queue that traffic took is unknown"
+        yield Finding("roce.queue-unknown", "info", [node.name], message, "On the host: ethtool -S CARD | grep prio")
+        return
+    if sum(sent.values()) < least / 2:
+        message = f"its RoCE cards sent under half of the all-reduce's {text.size(least)}, so traffic went another way"
+        yield Finding("roce.bypassed", "error", [node.name], message, "rankrun plan --fabric rdma")
+        return
+    # The port is shared with other jobs, so enough in the right queue counts even if another has more.
+    busiest = meant if meant is not None and sent[meant] >= least / 2 else sent.most_common(1)[0][0]
+    if meant not in (None, busiest) or (lossless and busiest not in lossless):
+        wanted = meant if meant not in (None, busiest) else min(lossless)
+        message = f"traffic used priority {busiest}, and not the lossless priority {wanted}"
+        fix = (
+            f"Pass --roce-priority {wanted}; if you did, compare the card's table with the plan: dcb app show dev CARD"
+        )
+        yield Finding("roce.wrong-queue", "error", [node.name], message, fix)
+    else:
+        quality = "which is lossless" if busiest in lossless else "which is not known to be lossless"
+        yield Finding("roce.queue", "info", [node.name], f"traffic used priority {busiest}, {quality}")
+    if dropped[busiest]:
+        message = f"packets of priority {busiest} were dropped during the all-reduce"
+        fix = f"Have PFC checked for priority {busiest} on the switches, and on the card: dcb pfc show dev CARD"
+        yield Finding("roce.drops", "warning", [node.name], message, fix)

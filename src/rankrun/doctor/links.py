@@ -1,0 +1,152 @@
+"""Which pairs of nodes to measure, and whom the readings blame. No I/O."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping
+
+from rankrun import text
+from rankrun.plan.model import Finding
+from rankrun.wire.facts import Address
+from rankrun.wire.inventory import Reading
+
+Pair = tuple[str, str]  # from, to
+Readings = Mapping[Pair, Reading]
+
+_SLOWER = 3.0
+_LAGGING, _LEAST_LAG = 10.0, 0.001
+# One stream from Python fills about this much, so a faster card is held to no more.
+_ONE_STREAM = 10e9
+_FIREWALL = "Ranks connect on arbitrary TCP ports. Look at the firewall there: sudo nft list ruleset"
+
+
+def rounds(names: list[str], most: int) -> list[list[Pair]]:
+    """No node is in two pairs of a round. Given rounds enough, every pair comes once."""
+    seats = [*names, *[""] * (len(names) % 2)]
+    found = []
+    for _ in range(min(most, len(seats) - 1)):
+        pairs = zip(seats[: len(seats) // 2], reversed(seats))
+        found.append([pair for pair in pairs if all(pair)])
+        seats.insert(1, seats.pop())
+    return list(filter(None, found))
+
+
+def apart(pairs: list[Pair]) -> list[list[Pair]]:
+    """These pairs, in rounds of the same kind."""
+    found: list[tuple[set[str], list[Pair]]] = []
+    for pair in pairs:
+        if not (place := next((each for each in found if each[0].isdisjoint(pair)), None)):
+            found.append(place := (set(), []))
+        place[0].update(pair)
+        place[1].append(pair)
+    return [each for _, each in found]
+
+
+def reference(readings: Readings) -> Pair | None:
+    """A link at the upper quartile of bandwidth: what this network can do."""
+    ordered = sorted((reading.bandwidth, pair) for pair, reading in readings.items() if reading.bandwidth is not None)
+    return ordered[3 * len(ordered) // 4][1] if ordered else None
+
+
+def slow(readings: Readings, usual: float) -> list[Pair]:
+    return [pair for pair, r in readings.items() if r.bandwidth is not None and r.bandwidth * _SLOWER < usual]
+
+
+def blame(bad: list[Pair], tested: Readings) -> Iterator[tuple[list[str], list[Pair]]]:
+    """A node, if it is bad with all of several partners; else both ends of a link. Each with its bad pairs."""
+    partners: dict[str, set[str]] = {}
+    own: dict[str, list[Pair]] = {}
+    for first, second in tested:
+        partners.setdefault(first, set()).add(second)
+        partners.setdefault(second, set()).add(first)
+    for pair in bad:
+        for name in pair:
+            own.setdefault(name, []).append(pair)
+    left = dict.fromkeys(bad)
+    everywhere = [n for n, pairs in own.items() if 1 < len({e for p in pairs for e in p} - {n}) == len(partners[n])]
+    for name in everywhere:
+        yield [name], own[name]
+        for pair in own[name]:
+            left.pop(pair, None)
+    by_link: dict[frozenset[str], list[Pair]] = {}
+    for pair in left:
+        by_link.setdefault(frozenset(pair), []).append(pair)
+    for pairs in by_link.values():
+        yield sorted(pairs[0], key=text.natural), pairs
+
+
+def judge(readings: Readings, usual: float, addresses: Mapping[str, Address]) -> list[Finding]:
+    """`usual` is the reference's bandwidth."""
+    narrow = [pair for pair, r in readings.items() if r.mtu and r.mtu < _own_mtu(addresses[pair[0]])]
+    broken = [pair for pair, r in readings.items() if r.error and pair not in narrow]
+    findings = list(_narrow(narrow, readings, addresses))
+    for names, pairs in blame(broken, readings):
+        message = f"no connection {_way(names, pairs)}: {readings[pairs[0]].error}"
+        findings.append(Finding("check.unreachable", "error", names, message, _FIREWALL))
+    for names, pairs in blame([pair for pair in slow(readings, usual) if pair not in narrow], readings):
+        best = max(readings[pair].bandwidth or 0 for pair in pairs)
+        message = f"only {rate(best)} {_way(names, pairs)}, where other links carry {rate(usual)}"
+        findings.append(Finding("check.slow", "error", names, message, _inspect(names, addresses)))
+    latencies = {pair: reading.latency for pair, reading in readings.items() if reading.latency is not None}
+    quick = statistics.median_low(latencies.values()) if latencies else 0
+    lagging = [pair for pair, latency in latencies.items() if latency > max(_LEAST_LAG, _LAGGING * quick)]
+    for names, pairs in blame(lagging, readings):
+        message = f"a round trip {_way(names, pairs)} takes {delay(latencies[pairs[0]])}, and others {delay(quick)}"
+        findings.append(Finding("check.latency", "warning", names, message, _inspect(names, addresses)))
+    speed = min(((address.speed or 0) * 1e6 * address.physical for address in addresses.values()), default=0)
+    if 0 < usual < min(speed, _ONE_STREAM) / 10:
+        message = f"even the better links carry only {rate(usual)}, on cards of {rate(speed)}"
+        findings.append(Finding("check.all-slow", "warning", [], message, "See whether other jobs fill the network."))
+    return findings
+
+
+def _own_mtu(address: Address) -> int:
+    return min(address.mtu or 0, 65535)
+
+
+def _narrow(narrow: list[Pair], readings: Readings, addresses: Mapping[str, Address]) -> Iterator[Finding]:
+    sizes = {address.mtu or 0 for address in addresses.values()}
+    flows = all((readings[pair].bandwidth or 0) > 1e6 for pair in narrow)
+    if narrow and len(narrow) == len(readings) and len(sizes) == 1 and flows:  # a tunnel or a router that says so
+        message = (
+            f"the network carries packets of {readings[narrow[0]].mtu} bytes, and the cards are set to {min(sizes)}"
+        )
+        yield Finding("check.mtu-narrow", "info", [], message, "TCP has adapted to that. RoCE would not.")
+        return
+    for names, pairs in blame(narrow, readings):
+        size = min(readings[pair].mtu or 0 for pair in pairs)
+        message = f"packets over {size} bytes are lost {_way(names, pairs)}"
+        ends = sorted({name for pair in pairs for name in pair}, key=lambda name: _own_mtu(addresses[name]))
+        small, large = addresses[ends[0]], _own_mtu(addresses[ends[-1]])
+        if _own_mtu(small) < large:
+            odd = names[0] if len(names) == 1 else ends[0]
+            wanted = large if odd == ends[0] else _own_mtu(small)
+            message += f": {addresses[odd].interface} on {odd} has an MTU of {addresses[odd].mtu}, not {wanted}"
+            fix, names = f"sudo ip link set {addresses[odd].interface} mtu {wanted}", [odd]
+        else:
+            message += f", although the cards are set to {large}"
+            fix = f"Have the switch ports on the way set to an MTU of {large}."
+        yield Finding("check.mtu", "error", names, message, fix)
+
+
+def _way(names: list[str], pairs: list[Pair]) -> str:
+    if len(names) == 2:
+        return f"between {names[0]} and {names[1]}" if len(pairs) > 1 else "from {} to {}".format(*pairs[0])
+    others = text.nodes(sorted({end for pair in pairs for end in pair} - {*names}, key=text.natural))
+    sends = {pair[0] == names[0] for pair in pairs}
+    if len(sends) == 2:
+        return f"between {names[0]} and {others}"
+    return f"from {names[0]} to {others}" if True in sends else f"from {others} to {names[0]}"
+
+
+def _inspect(names: list[str], addresses: Mapping[str, Address]) -> str:
+    card = addresses[names[0]].interface
+    return f"On {names[0]}: ethtool {card}; ip -s link show {card}; tc qdisc show dev {card}"
+
+
+def rate(bits: float) -> str:
+    return f"{bits / 1e9:.3g} Gb/s" if bits >= 0.9995e9 else f"{bits / 1e6:.3g} Mb/s"
+
+
+def delay(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"

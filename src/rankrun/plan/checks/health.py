@@ -1,0 +1,54 @@
+"""Disks, GPUs, clocks and packet sizes."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from rankrun import text
+from rankrun.plan import gpus
+from rankrun.plan.model import Finding, Node
+from rankrun.wire.facts import Address
+
+_FULL, _LOW = 16 << 20, 1 << 30
+_SKEW = 5.0
+
+
+def of_node(node: Node) -> Iterator[Finding]:
+    for disk in node.facts.disks or ():
+        fix = f"du -xh --max-depth=2 {shlex.quote(disk.path)} | sort -h | tail"
+        if disk.free < min(_FULL, disk.size // 10) or disk.no_inodes:
+            lacking = "inodes" if disk.no_inodes else "room"
+            yield Finding("disk.full", "error", [node.name], f"the disk of {disk.path} has no {lacking} left", fix)
+        elif disk.free < min(_LOW, disk.size // 10):
+            message = f"the disk of {disk.path} has less than {text.size(min(_LOW, disk.size // 10))} left"
+            yield Finding("disk.low", "warning", [node.name], message, fix)
+    for gpu in {device.gpu.uuid: device.gpu for device in gpus.visible(node.facts)}.values():
+        which = f"GPU {(node.facts.gpus or []).index(gpu)}"
+        if gpu.faults:
+            fix = f"sudo nvidia-smi --gpu-reset -i {gpu.uuid}"
+            yield Finding("gpu.faulty", "error", [node.name], f"{which} has {' and '.join(gpu.faults)}", fix)
+        if gpu.users:
+            pids = ",".join(map(str, gpu.users[:8]))
+            message = f"{which} is in use already, by process {pids}"
+            yield Finding("gpu.busy", "warning", [node.name], message, f"ps -o user,pid,etime,args -p {pids}")
+
+
+def of_cluster(nodes: list[Node], addresses: dict[str, Address]) -> Iterator[Finding]:
+    clocks = {node.name: node.clock_ahead for node in nodes if node.clock_ahead is not None}
+    # Of two in the middle, the one that agrees with the launching machine.
+    ordered = sorted(clocks.values())
+    usual = min(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], key=abs, default=0.0)
+    for name, ahead in clocks.items():
+        if abs(ahead - usual) > _SKEW:
+            how = f"{text.duration(round(abs(ahead - usual)))} {'ahead of' if ahead > usual else 'behind'}"
+            message = f"its clock is {how} the others', which misleads logs, caches and certificates"
+            yield Finding("clock.skew", "warning", [name], message, "sudo timedatectl set-ntp true")
+    sizes = Counter(address.mtu for address in addresses.values() if address.mtu and not address.loopback)
+    common = max(sizes, key=lambda size: (sizes[size], size), default=0)
+    for name, address in addresses.items() if len(sizes) > 1 else ():
+        if address.mtu and address.mtu != common:
+            message = f"{address.interface} has an MTU of {address.mtu}, and the other nodes' networks have {common}"
+            fix = f"sudo ip link set {shlex.quote(address.interface)} mtu {common}"
+            yield Finding("network.mtu", "warning", [name], message, fix)
