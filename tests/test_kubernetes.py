@@ -167,6 +167,17 @@ def test_the_manifest_is_accepted_and_its_pods_run(bench, api):
     assert [pod.finish().documents() for pod in pods] == [[[n, WORDS, "hunter22", "1"]] for n in (0, 1)]
 
 
+def test_a_job_that_can_restart_has_its_evicted_pods_replaced(bench, api):
+    flags = ["--dry-run", "--container", "image", "--nnodes", "2:3", "--spare", 1, "--preload", "torch", "job.py"]
+    printed = bench.run("submit", "kubernetes", *flags).out
+    assert kubectl(api, "create", "--dry-run=server", "-f", "-", stdin=printed).count("created") == 3
+    job = [*yaml.safe_load_all(printed)][-1]["spec"]
+    assert job["completions"] == 4 and "podFailurePolicy" in job
+    assert {"--nnodes=2:3", "--spare=1"} <= set(job["template"]["spec"]["containers"][0]["args"])
+    script = bench.run("submit", "slurm", *flags[:1], *flags[3:]).out
+    assert "--nodes=3-4\n" in script and "#SBATCH --no-kill\n" in script and " --nnodes=2:3 " in script
+
+
 def test_follow_streams_logs_and_returns_the_jobs_status(bench, api):
     """The test sets the statuses that a kubelet and the Job controller would, and stands in for `kubectl logs`."""
     stand_in = bench.folder / "kubectl"

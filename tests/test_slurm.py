@@ -214,3 +214,17 @@ def test_requeue_on_a_warning_runs_only_that_element_again(bench, cluster):
     assert job.finish().out.count("saved") == 1 and "attempt 0 1" not in job.out
     statuses = sorted(run["status"] for run in json.loads(bench.run("runs", "--json").out)["runs"])
     assert statuses == ["interrupted", "succeeded", "succeeded"]
+
+
+@pytest.mark.parametrize("launcher", ["exec", "srun --no-kill"])
+def test_a_job_outlives_a_node(bench, new_lab, launcher):
+    need_tools(*slurm.TOOLS)
+    lab = new_lab(nodes=2)
+    slurm.start(lab, "linuxproc")
+    script = bench.script("print('on', os.environ['RANKRUN_NODE']); until('go')")
+    flags = "--nnodes", "1:2", "--node-timeout", 4
+    job = Batch(bench, lab, "-N2 --no-kill", *flags, script, launcher=launcher).wait_for("on n2")
+    lab["n2"].end()
+    job.wait_for("on n1", 2)
+    bench.touch("go")
+    assert "attempt 0 failed" in job.wait_for("job succeeded").out and "lost n2" in job.out

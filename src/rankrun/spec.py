@@ -80,6 +80,26 @@ class Display(NamedTuple):
         )
 
 
+class Recovery(NamedTuple):
+    max_restarts: int = 0
+    spare: int = 0
+    elastic: bool = False  # the number of nodes may change
+    least_nodes: int = 1
+    most_nodes: int = 1
+    # Of ranks, in an elastic job.
+    least_ranks: int = 0
+    first_ranks: int = 0
+    most_ranks: int | None = None
+    last_call: float = 30.0  # how long to wait for more nodes once there are enough
+    discovery: str = ""  # a command that lists the hosts
+    excluded: list[Host] = []  # from what that lists
+    preload: list[str] = []
+
+    @property
+    def active(self) -> bool:
+        return bool(self.max_restarts or self.spare or self.elastic)
+
+
 class JobSpec(NamedTuple):
     argv: list[str]
     cwd: str
@@ -110,6 +130,10 @@ class JobSpec(NamedTuple):
     detected: str = ""  # the scheduler's or the platform's job, for the summary
     command: str = "run"  # or plan, doctor, check or setup
     check_first: bool = False
+    recovery: Recovery = Recovery()
+    # Of the attempt that is being planned: its number, and the restarts spent before it.
+    attempt: int = 0
+    restarts: int = 0
     config_files: list[str] = []
     stop_signals: list[int] = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
 
@@ -123,6 +147,9 @@ class JobSpec(NamedTuple):
             "the command": self.command + " --check" * self.check_first,
             "-np": str(self.np or "unset"),
             "--mpi or --gloo": self.wiring,
+            "--max-restarts": str(self.recovery.max_restarts),
+            "--spare": str(self.recovery.spare),
+            "the least of --nnodes": str(self.recovery.least_nodes),
             "--grace": f"{self.grace:g}",
             "--node-timeout": f"{self.node_timeout:g}",
             "--hang-warning": f"{self.hang_warning:g}",

@@ -1,7 +1,8 @@
+import ctypes
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -51,6 +52,17 @@ class Host:
         done = subprocess.run([*self.enter(), "sh", "-ec", script], env={"PATH": PATH}, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @contextmanager
+    def network(self):
+        """Sockets that this thread opens meanwhile are this host's."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with open("/proc/thread-self/ns/net") as home, open(f"/proc/{self.pid}/ns/net") as there:
+            assert libc.setns(there.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(home.fileno(), 0) == 0
 
     def firewall(self, rule):
         chain = "add table inet lab; add chain inet lab in { type filter hook input priority 0; }"

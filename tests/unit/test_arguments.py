@@ -86,8 +86,6 @@ def test_hosts_that_get_no_rank_are_not_contacted():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--max-restarts 3", "--max-restarts '3': not supported"),
-        ("--nnodes 1:4", "--nnodes '1:4': a range of nodes is not supported"),
         ("--rdzv_backend etcd", "--rdzv_backend 'etcd'"),
         ("--rdzv-conf keep_alive_interval=1", "Use --node-timeout"),
         ("--start-method fork", "--start-method"),
@@ -116,8 +114,8 @@ def test_refusals_name_the_flag(flags, message):
 
 
 def test_a_refused_pet_variable_is_named():
-    with pytest.raises(UsageError, match="PET_MAX_RESTARTS '3'"):
-        spec("t.py", PET_MAX_RESTARTS="3")
+    with pytest.raises(UsageError, match="PET_START_METHOD 'fork'"):
+        spec("t.py", PET_START_METHOD="fork")
 
 
 def test_which_names_look_secret():

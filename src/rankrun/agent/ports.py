@@ -14,7 +14,16 @@ import socket
 
 class PortClaims:
     def __init__(self) -> None:
-        self._locks: list[socket.socket] = []
+        self._locks: dict[int, socket.socket] = {}
+
+    def renew(self, count: int, wanted: list[int]) -> tuple[list[int], list[int]]:
+        """New ports, none of them the last attempt's; and which of the wanted ones are busy."""
+        old = [port for port in self._locks if port not in wanted] if count or wanted else []
+        busy = [port for port in wanted if not (_bindable(port) if port in self._locks else self.claim(port))]
+        ports = self.claim_any(count)
+        for port in old:
+            self._locks.pop(port).close()
+        return ports, busy
 
     def claim(self, port: int) -> bool:
         lock = socket.socket(socket.AF_UNIX)
@@ -27,7 +36,7 @@ class PortClaims:
         if not _bindable(port):
             lock.close()
             return False
-        self._locks.append(lock)
+        self._locks[port] = lock
         return True
 
     def claim_any(self, count: int) -> list[int]:

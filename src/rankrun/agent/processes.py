@@ -7,8 +7,10 @@ whatever a rank leaves behind, through setsid or a double fork, stays its descen
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -76,8 +78,8 @@ class Tree:
                 self._by_pid[process.pid] = process
                 self._children.setdefault(process.parent, []).append(process)
 
-    def below(self, pid: int) -> list[Process]:
-        found = list(self._children.get(pid, ()))
+    def below(self, pid: int, spared: Collection[int] = ()) -> list[Process]:
+        found = [child for child in self._children.get(pid, ()) if child.pid not in spared]
         for process in found:
             found.extend(self._children.get(process.pid, ()))
         return found
@@ -100,34 +102,34 @@ class Tree:
         return found
 
 
-def reap() -> list[tuple[int, int, int]]:
-    """The pid, exit code and peak memory of each child that has ended."""
+def reap() -> list[tuple[int, int, resource.struct_rusage]]:
+    """The pid, exit code and use of resources of each child that has ended."""
     ended = []
     with suppress(ChildProcessError):
         while (child := os.wait4(-1, os.WNOHANG))[0]:
-            ended.append((child[0], os.waitstatus_to_exitcode(child[1]), child[2].ru_maxrss * 1024))
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1]), child[2]))
     return ended
 
 
-def descendants() -> list[Process]:
+def descendants(spared: Collection[int] = ()) -> list[Process]:
     try:  # no children is the usual case, and saves reading all of /proc
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return []
-    return Tree().below(os.getpid())
+    return Tree().below(os.getpid(), spared)
 
 
-def signal_descendants(*numbers: int) -> list[Process]:
-    found = descendants()
+def signal_descendants(*numbers: int, spared: Collection[int] = ()) -> list[Process]:
+    found = descendants(spared)
     for process in found:
         for number in numbers:
             process.signal(number)
     return found
 
 
-def kill_descendants(patience: float) -> None:
+def kill_descendants(patience: float, spared: Collection[int] = ()) -> None:
     """Kill again and again, since a process can fork between the look and the signal."""
     deadline = time.monotonic() + patience
-    while signal_descendants(signal.SIGKILL) and time.monotonic() < deadline:
+    while signal_descendants(signal.SIGKILL, spared=spared) and time.monotonic() < deadline:
         time.sleep(0.01)
     reap()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import time
 from contextlib import suppress
 
@@ -59,11 +60,12 @@ class Rank:
         io -= sum(stream.bytes for stream in self._streams) + self.insight.bytes
         return Sample(self.rank, self.state(), ticks / _TICKS, pages * _PAGE, io)
 
-    def exited(self, code: int, peak: int, gauges: NodeGauges) -> m.Exited:
+    def exited(self, code: int, usage: resource.struct_rusage, gauges: NodeGauges) -> m.Exited:
         at = time.monotonic()
         self.insight.read()
         self.drain()
         exited = m.Exited(self.rank, code, at, self.stopped, self.forced, self.insight.ended_abruptly)
+        exited = exited._replace(written=usage.ru_oublock * 512)
         if code:
             self.insight.report_failed_script()
         if not code or self.forced:
@@ -82,5 +84,5 @@ class Rank:
             error_file=recorded,
             fatal=dump.partition("\n")[0][:200] if threads else "",
             frames=[f for thread in threads[:1] for f in thread.frames[:30] if "/_rankrun_hook/" not in f.file],
-            memory=gauges.memory(max(peak, self._peak)),
+            memory=gauges.memory(max(usage.ru_maxrss * 1024, self._peak)),
         )

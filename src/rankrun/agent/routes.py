@@ -37,8 +37,11 @@ class Beacon:
         loop.on_readable(self._server.fileno(), self._answer)
 
     def _answer(self) -> None:
-        with suppress(OSError), self._server.accept()[0] as caller:
-            caller.send(self._word, socket.MSG_DONTWAIT)
+        """All that wait: every other node calls the first at once."""
+        with suppress(OSError):
+            for _ in range(256):
+                with self._server.accept()[0] as caller, suppress(OSError):
+                    caller.send(self._word, socket.MSG_DONTWAIT)
 
     def close(self) -> None:
         self._loop.on_readable(self._server.fileno(), None)

@@ -12,17 +12,28 @@ from rankrun.wire import messages as m
 class StdinWriter:
     """The controller sends the next piece only when this one is taken."""
 
-    def __init__(self, loop: Loop, link: Link, fd: int) -> None:
-        self._loop, self._link, self._fd = loop, link, fd
+    def __init__(self, loop: Loop, link: Link) -> None:
+        self._loop, self._link = loop, link
+        self._fd = -1
         self._pending = b""
+        self._ended = False
+
+    def open(self, fd: int) -> None:
+        """Under MPI, input can come before the rank has started."""
+        self._fd = fd
         os.set_blocking(fd, False)
+        self._go_on()
 
     def write(self, data: bytes) -> None:
-        if not data:
-            self.close()
-        elif self._fd >= 0:
-            self._pending += data
+        self._pending += data
+        self._ended |= not data
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if self._pending and self._fd >= 0:
             self._loop.on_writable(self._fd, self._flush)
+        elif self._ended:
+            self.close()
 
     def close(self) -> None:
         if self._fd >= 0:

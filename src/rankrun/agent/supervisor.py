@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import signal
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from rankrun.agent import commands, hook, processes
-from rankrun.agent.capture import Capture, open_pipe, open_terminal
+from rankrun.agent import commands, hook, preload, processes
+from rankrun.agent.capture import Capture
+from rankrun.agent.piped import Wanted, start_piped
+from rankrun.agent.preload import Preloader
 from rankrun.agent.rank import Rank
-from rankrun.agent.spawn import Launch, raise_limits, spawn
+from rankrun.agent.spawn import Launch, raise_limits
 from rankrun.agent.stdin import StdinWriter
 from rankrun.agent.watch.insight import Insight
 from rankrun.agent.watch.observer import Observer
@@ -29,10 +30,15 @@ _PIPE_BUDGET = 16 << 20
 # two looks: that is a last checkpoint or an upload, and not a stuck thread.
 _DYING_IO, _DYING_LOOK = 4096, 0.5
 _KILL_PATIENCE = 1.0
+_PRELOAD_LOOK = 1.0
 
 
 class Supervisor:
-    def __init__(self, loop: Loop, link: Link, scratch: str | None) -> None:
+    def __init__(self, loop: Loop, link: Link, scratch: str | None, preloader: Preloader) -> None:
+        self._preloader = preloader
+        self._preloaded = 0
+        self._wanted: dict[int, Wanted] = {}  # by local rank
+        self._preload_timer: Timer | None = None
         self.stdin: StdinWriter | None = None
         self._loop, self._link, self._scratch = loop, link, scratch
         self.observer: Observer | None = None
@@ -54,9 +60,9 @@ class Supervisor:
         if order.hook and self._scratch:
             self._hook_folder = os.path.join(self._scratch, "hook")
             env = hook.install(self._hook_folder, env)
+            env = {**env, preload.MODULES: ",".join(order.preload)} if order.preload else env
         if any(entry.rank == order.stdin_rank for entry in order.ranks):
-            self._stdin_end, write_end = os.pipe()
-            self.stdin = StdinWriter(self._loop, self._link, write_end)
+            self.stdin = StdinWriter(self._loop, self._link)
         waiting = self._unstarted = {entry.rank: local_rank for local_rank, entry in enumerate(order.ranks)}
 
         def start_rank(rank: int, more_env: dict[str, str], pmi: int | None) -> None:
@@ -69,7 +75,7 @@ class Supervisor:
                     m.Exited(rank, 125, time.monotonic(), last_lines=[f"cannot start it: {error.strerror}"])
                 )
             if not waiting:
-                self._link.send(m.Started([started.pid for started in self._ranks]))
+                self._link.send(m.Started([started.pid for started in self._ranks], self._preloaded))
 
         if order.serves_store:
             from rankrun.agent.horovod_store import Store
@@ -87,6 +93,25 @@ class Supervisor:
         else:
             for entry in order.ranks:
                 start_rank(entry.rank, {}, None)
+        self._preloader.close()  # those that no rank has taken
+        if order.preload:
+            self._preload_timer = self._loop.every(_PRELOAD_LOOK, lambda: self._preload(order))
+
+    def _preload(self, order: m.Start) -> None:
+        """Only once the ranks have got to their own imports, which shows that those can be moved."""
+        changes = [rank.insight.changed_before_import for rank in self._running.values()]
+        if order.wiring in ("launched", "inherited"):
+            self._preloader.give_up("ranks that MPI wires cannot be started ahead of it")
+        elif not self._hook_folder or not all(map(preload.is_possible, self._wanted.values())):
+            self._preloader.give_up("the program is not Python itself")
+        elif None in changes or self._stop_timers:
+            return
+        elif names := next(filter(None, changes), None):
+            self._preloader.give_up(f"the script sets {names[0]} before its imports. Pass that with -x instead")
+        for local_rank, wanted in self._wanted.items():
+            self._preloader.prepare(local_rank, wanted)
+        if self._preload_timer:
+            self._preload_timer.cancel()
 
     def _start_one(self, program: m.Program, order: m.Start, local_rank: int, pmi: int | None) -> None:
         path = commands.find(program.argv[0], program.cwd, program.env) or program.argv[0]
@@ -96,27 +121,23 @@ class Supervisor:
         argv = [word.replace("${local_rank}", env.get("LOCAL_RANK", "")) for word in program.argv]
 
         size = min(1 << 20, 1 << max(16, (_PIPE_BUDGET // (2 * len(order.ranks))).bit_length() - 1))
-        out = None
-        if commands.is_own_binary(path):
-            with suppress(OSError):
-                out = open_terminal()
-        out, err = out or open_pipe(size), open_pipe(size)
-        drafts = order.draft_interval
-        if self.stdin and rank == order.stdin_rank:
-            stdin, drafts = self._stdin_end, 0.0
-        else:
-            stdin = os.open(os.devnull, os.O_RDONLY)
+        with_stdin = rank == order.stdin_rank
+        wanted = Wanted(Launch(path, argv, program.cwd, env, order.ranks[local_rank].cpus), size, with_stdin)
+        self._wanted[local_rank] = wanted
         assert self.observer
         insight = Insight(self._loop, self._link, self._hook_folder, rank, self.observer.files)
-        streams = (stdin, out[1], err[1], *([] if pmi is None else [pmi]))
         try:
-            pid = spawn(Launch(path, argv, program.cwd, env, order.ranks[local_rank].cpus), streams)
-        finally:
-            for fd in streams:
-                os.close(fd)
-
-        stdout = Capture(self._loop, self._link, out[0], out[2], rank, m.STDOUT, drafts, order.verbatim)
-        stderr = Capture(self._loop, self._link, err[0], err[2], rank, m.STDERR, drafts, order.verbatim)
+            piped = self._preloader.take(local_rank, wanted)
+            self._preloaded += piped is not None
+            pid, out, err, stdin = piped or start_piped(wanted, pmi)
+        except OSError:
+            insight.close()
+            raise
+        if self.stdin and stdin is not None:
+            self.stdin.open(stdin)
+        drafts = 0.0 if with_stdin else order.draft_interval
+        stdout = Capture(self._loop, self._link, *out, rank, m.STDOUT, drafts, order.verbatim)
+        stderr = Capture(self._loop, self._link, *err, rank, m.STDERR, drafts, order.verbatim)
         stderr.before_read = stdout.read
         self._running[pid] = Rank(order.ranks[local_rank], pid, (stdout, stderr), insight, error_file)
         self._ranks.append(self._running[pid])
@@ -180,6 +201,8 @@ class Supervisor:
     def clean_up(self, linger: float) -> list[str]:
         """End every process below this one, within 2 s. Returns those that would not die."""
         self._cancel_stop_timers()
+        if self._preload_timer:
+            self._preload_timer.cancel()
         if self.observer:
             self.observer.close()
         if self.mpi:
@@ -189,7 +212,7 @@ class Supervisor:
         # Helpers such as tee or a resource tracker end by themselves just after their rank.
         self._until_alone(linger)
         self._until_alone(1.2, signal.SIGTERM, signal.SIGCONT)
-        processes.kill_descendants(patience=0.5)
+        processes.kill_descendants(0.5, self._preloader.pids)
         self._reap()
         for rank in self._ranks:
             rank.close()
@@ -199,11 +222,11 @@ class Supervisor:
             self._store.close()
         if self.mpi:
             self.mpi.remove()
-        return [f"{p.pid} ({p.name}, state {p.state})" for p in processes.descendants()]
+        return [f"{p.pid} ({p.name}, state {p.state})" for p in processes.descendants(self._preloader.pids)]
 
     def _until_alone(self, seconds: float, *signals: int) -> None:
         self._reap()
-        left = processes.signal_descendants(*signals)
+        left = processes.signal_descendants(*signals, spared=self._preloader.pids)
         if left and seconds:
             ticker = self._loop.every(0.01, lambda: None)
             self._loop.run_until(lambda: not any(process.alive() for process in left), seconds)
@@ -213,7 +236,7 @@ class Supervisor:
         self._cancel_stop_timers()
         for rank in self._running.values():
             rank.stopped = rank.forced = True
-        processes.signal_descendants(signal.SIGKILL)
+        processes.signal_descendants(signal.SIGKILL, spared=self._preloader.pids)
         self._stop_timers = [
             self._loop.after(_KILL_PATIENCE, self._report_stopped),
             self._loop.every(0.02, self._check_stopped),
@@ -232,9 +255,9 @@ class Supervisor:
             self._stop_timers.pop().cancel()
 
     def _reap(self) -> None:
-        for pid, code, peak in processes.reap():
+        for pid, code, usage in processes.reap():
             if self.observer and (rank := self._running.pop(pid, None)):
-                self._link.send(rank.exited(code, peak, self.observer.gauges))
+                self._link.send(rank.exited(code, usage, self.observer.gauges))
                 if self.mpi:
                     self.mpi.rank_exited(rank.rank, code)
             elif self.mpi:

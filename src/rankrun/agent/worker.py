@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Callable
 
 from rankrun.agent import hook, probes
 from rankrun.agent.ports import PortClaims
+from rankrun.agent.preload import Preloader
 from rankrun.agent.routes import Beacon, RouteTest
 from rankrun.agent.supervisor import Supervisor
 from rankrun.reactor.link import Link, pulse
@@ -32,7 +33,8 @@ class Worker:
         self._link.on_packet = self._receive
         self._link_fds, self._scratch = (link_in, link_out), scratch
         self._entry: m.Enter | None = None
-        self._supervisor = Supervisor(self._loop, self._link, scratch)
+        self._preloader = Preloader(self._loop, self._link)
+        self._supervisor = Supervisor(self._loop, self._link, scratch, self._preloader)
         self._ports = PortClaims()
         self._program: m.Program | None = None
         self._beacon: Beacon | None = None
@@ -54,14 +56,15 @@ class Worker:
             self._loop.run_until(lambda: self._finishing or link.closed or self._entry or self._clearing)
             if self._clearing:
                 self._clearing = False
-                unkillable = self._supervisor.clean_up(linger=0)
-                self._supervisor = Supervisor(self._loop, link, self._scratch)
+                unkillable = self._supervisor.clean_up(linger=0.05)
+                self._supervisor = Supervisor(self._loop, link, self._scratch, self._preloader)
                 link.send(m.Cleared(unkillable))
         if self._entry and self._program:
             from rankrun.agent import container
 
             container.hold(self._entry, self._program.env, self._link_fds, self._keeper_alive, self._scratch)
             return
+        self._preloader.close()
         link.send(m.Finished(self._supervisor.clean_up(linger=0 if link.closed else 0.25)))
         self._loop.run_until(lambda: not link.backlog)
 
@@ -149,7 +152,7 @@ class Worker:
             words = [order.trial.backend, *map(str, order.trial.sizes)]
             source = hook.source("rankrun.agent.trial")
             program = program._replace(argv=[interpreter.command(program) or "python3", "-c", source, *words])
-        elif self._beacon:
+        elif self._beacon and order.last:
             self._beacon.close()
             self._beacon = None
         self._supervisor.start(program, order)
@@ -200,8 +203,7 @@ class Worker:
         probes.gather(self._loop, self._program, report)
 
     def _explore(self, order: m.Explore) -> None:
-        busy = [port for port in order.check_ports if not self._ports.claim(port)]
-        ports = self._ports.claim_any(order.ports)
+        ports, busy = self._ports.renew(order.ports, order.check_ports)
         RouteTest(self._loop, order.targets, lambda routes: self._link.send(m.Explored(Survey(routes, ports, busy))))
 
 

@@ -7,7 +7,15 @@ from collections.abc import Iterable
 
 from rankrun.cli.options import GROUPS, Option
 
-_RARE = ("--np", "--num-proc", "-hostfile", "--ssh-identity-file", "--network-interfaces", "-prefix-timestamp")
+_RARE: tuple[str, ...] = (
+    "--np",
+    "--num-proc",
+    "-hostfile",
+    "--ssh-identity-file",
+    "--network-interfaces",
+    "-prefix-timestamp",
+)
+_RARE += ("--slots-per-host", "--elastic-timeout", "--min-num-proc", "--max-num-proc")
 
 
 class _Layout(argparse.RawDescriptionHelpFormatter):

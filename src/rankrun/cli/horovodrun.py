@@ -52,7 +52,6 @@ _PAIRS = [
 ]
 SWITCHES = {flag: (name, value) for name, on, off in _PAIRS for flag, value in ((on, 1), (off, 0))}
 
-_ELASTIC = "a job keeps the nodes it starts with. List them with -H"
 REFUSED = {
     "--jsrun": "in an LSF job, rankrun finds the hosts itself. Use --mpi",
     "-cb --check-build": "run rankrun doctor",
@@ -60,13 +59,8 @@ REFUSED = {
     "--output-filename": "each rank's output is kept anyway. Choose where with --log-dir",
     "--binding-args": "rankrun binds the ranks itself. Use --bind",
     "--verbose": "run rankrun plan with the same options, to see every setting",
-    "--host-discovery-script": _ELASTIC,
-    "--min-np --min-num-proc": _ELASTIC,
-    "--max-np --max-num-proc": _ELASTIC,
-    "--slots-per-host": "use --nproc-per-node",
-    "--reset-limit": _ELASTIC,
-    "--blacklist-cooldown-range": _ELASTIC,
-    "--elastic-timeout": "use --start-timeout",
+    "--reset-limit": "use --max-restarts, which counts failures and not changes of nodes",
+    "--blacklist-cooldown-range": "a lost host is tried again by itself. Leave it out",
 }
 
 

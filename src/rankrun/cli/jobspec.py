@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from rankrun.agent import commands
-from rankrun.cli import arguments, config, horovodrun, torchrun, where
+from rankrun.cli import arguments, config, horovodrun, recovery, torchrun, where
 from rankrun.cli.arguments import Choices
 from rankrun.cli.options import Option
 from rankrun.cluster import environment, ssh
@@ -122,6 +122,8 @@ def build(choices: Choices, program: list[str], env: Mapping[str, str]) -> tuple
         config_files=choices.config_files,
         **{field: choices.get(name) for name, field in _PLAIN.items() if name in choices},
     )
+    recovers = recovery.build(choices, listed, meeting, bool(step and step.task))
+    spec = spec._replace(recovery=recovers, np=None if recovers.elastic else spec.np)
     if not platform.name and not all(ssh.is_this_machine(host, spec.ssh) for host in listed):
         for name in environment.DEVICE_MASKS:
             if name in env and name not in node.env and name != "NVIDIA_VISIBLE_DEVICES":

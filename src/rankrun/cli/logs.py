@@ -27,24 +27,51 @@ def main(words: list[str]) -> int:
     parser.add_argument("--grep", type=reporting.checked(_pattern), metavar="REGEX", help="only lines that match")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     parser.add_argument("--no-label", action="store_true", help="leave lines as they are")
+    reporting.add_attempt(parser, "default: each in turn")
     options = parser.parse_args(words)
     run = reader.find(reporting.log_dir(options), options.run)
 
-    while options.follow and run.status() == "running" and not run.placement():
-        time.sleep(_POLL)
-    placement = run.placement()
-    if not placement:
+    reporting.check_attempt(run, options.attempt)
+    attempt, matched, refusal = options.attempt, False, None
+    attempt = run.attempts()[0] if attempt is None else attempt
+    while attempt is not None:
+        try:
+            matched |= _show(run, attempt, options)
+        except UsageError as error:  # another attempt may have that node or rank
+            refusal = error
+        attempt = _after(run, attempt) if options.attempt is None else None
+    if refusal and not matched:
+        raise refusal
+    if not matched:
         print(f"rankrun: no rank of {run.id} has started.", file=sys.stderr)
-        return 0
-    cursors = {rank: reader.LogCursor(layout.log(run.directory, 0, rank)) for rank in _chosen(placement, options)}
+    return 0
+
+
+def _after(run: reader.Run, attempt: int) -> int | None:
+    return next((later for later in run.attempts() if later > attempt), None)
+
+
+def _show(run: reader.Run, attempt: int, options: argparse.Namespace) -> bool:
+    def is_over() -> bool:
+        return not options.follow or run.status() != "running" or _after(run, attempt) is not None
+
+    while not is_over() and not run.placement(attempt):
+        time.sleep(_POLL)
+    placement = run.placement(attempt)
+    if not placement:
+        return False
+    chosen = _chosen(placement, options)
+    cursors = {rank: reader.LogCursor(layout.log(run.directory, attempt, rank)) for rank in chosen}
+    if len(run.attempts()) > 1 and options.attempt is None and not options.json:
+        print(f"rankrun: attempt {attempt}", file=sys.stderr, flush=True)
     while True:
-        final = not options.follow or run.status() != "running"
+        final = is_over()
         for rank, cursor in cursors.items():
             for block in cursor.read(final):
-                sys.stdout.buffer.write(_render(block, rank, *placement[rank], options))
+                sys.stdout.buffer.write(_render(block, attempt, rank, *placement[rank], options))
         sys.stdout.buffer.flush()
         if final:
-            return 0
+            return True
         time.sleep(_POLL)
 
 
@@ -74,12 +101,13 @@ def _chosen(placement: dict[int, tuple[str, int]], options: argparse.Namespace) 
     return chosen
 
 
-def _render(block: bytes, rank: int, node: str, local_rank: int, options: argparse.Namespace) -> bytes:
+def _render(block: bytes, attempt: int, rank: int, node: str, local_rank: int, options: argparse.Namespace) -> bytes:
     if options.grep:
         block = b"".join(line + b"\n" for line in block.split(b"\n")[:-1] if options.grep.search(os.fsdecode(line)))
     if options.json:
         lines = block.decode(errors="replace").split("\n")[:-1]
-        documents = ({"format": reporting.FORMAT, "node": node, "rank": rank, "line": line} for line in lines)
+        head = {"format": reporting.FORMAT, "attempt": attempt, "node": node, "rank": rank}
+        documents = ({**head, "line": line} for line in lines)
         return "".join(json.dumps(document) + "\n" for document in documents).encode()
     if options.no_label or not block:
         return block

@@ -45,7 +45,7 @@ _USE_GREP = "every line is kept, so search with rankrun logs --grep"
 GROUPS = {
     "ranks and nodes": [
         Option("-np --np --num-proc", "N", v.whole(1, 1 << 24), "ranks in all"),
-        _torchrun("--nproc-per-node", "N", v.per_node, "ranks on each node: a number, gpu, cpu or auto"),
+        _torchrun("--nproc-per-node --slots-per-host", "N", v.per_node, "ranks on each: a number, gpu, cpu or auto"),
         Option("-H --hosts", "LIST", v.nonempty, "hosts to reach over ssh: a:2,b,user@c:4,gpu[01-16]:8", repeats=True),
         Option("--hostfile -hostfile", "FILE", v.nonempty, "the same from a file, one host a line", path=True),
         Option("--exclude", "LIST", str, "hosts to leave out", repeats=True),
@@ -69,6 +69,12 @@ GROUPS = {
         _switch("--no-hook", "load nothing of rankrun's into Python ranks"),
         _switch("--no-config", "read no rankrun.toml"),
     ],
+    "restarts": [
+        _torchrun("--max-restarts", "N", v.whole(0, 1 << 30), "start the job again after up to N failures"),
+        Option("--spare", "N", v.whole(0, 100_000), "nodes to hold back, to replace those that fail"),
+        Option("--preload", "MODULES", v.modules, "have the next attempt's ranks ready, with these imported"),
+        Option("--last-call", "SECONDS", v.seconds(0), "to wait for more nodes once there are enough (default: 30)"),
+    ],
     "containers": [
         Option("--container", "IMAGE", v.image, "run each node's ranks in a container of this image"),
         Option("--container-runtime", "NAME", v.choice(*RUNTIMES), f"{', '.join(RUNTIMES)} (default: found)"),
@@ -89,7 +95,8 @@ GROUPS = {
         Option("--log-limit", "SIZE", v.size, "the most to keep of each rank's output (default: 256M)"),
     ],
     "time limits": [
-        Option("--start-timeout", "SECONDS", v.seconds(0.1), "for all nodes to answer (default: 60, or 900 to join)"),
+        Option("--start-timeout --elastic-timeout", "SECONDS", v.seconds(0.1),
+               "for all nodes to answer (default: 60, or 900 to join)"),
         Option("--node-timeout", "SECONDS", v.seconds(1), "of silence, after which a node is lost (default: 30)"),
         Option("--hang-warning", "SECONDS", v.seconds(0), "report a job stalled this long (default: 120; 0: never)"),
         Option("--hang-timeout", "SECONDS", v.seconds(0), "end a job stalled this long (default: never)"),
@@ -97,14 +104,14 @@ GROUPS = {
         Option("--grace --shutdown-timeout", "SECONDS", v.seconds(0), "from SIGTERM to SIGKILL (default: 30)"),
     ],
     "as in torchrun": [
-        _torchrun("--nnodes", "N", v.node_count, "nodes in the job; without -H, start rankrun on each"),
+        _torchrun("--nnodes", "N|MIN:MAX", v.node_count, "nodes in the job; without -H, start rankrun on each"),
         _torchrun("--node-rank", "N", v.rank, "this node's place; 0 controls the job"),
         _torchrun("--master-addr", "HOST", v.nonempty, "the address of node 0"),
         _torchrun("--master-port", "PORT", v.whole(0, 65535), "its port (default: a free one, or 29500 to join)"),
         _torchrun("--rdzv-backend", "NAME", v.choice("static", "c10d"), "static or c10d"),
         _torchrun("--rdzv-endpoint", "HOST[:PORT]", str, "where the launchers meet"),
         _torchrun("--rdzv-id", "ID", str, "the job's name, the same on all nodes"),
-        _torchrun("--rdzv-conf", "KEY=VALUE,...", str, "timeout, join_timeout, read_timeout or is_host"),
+        _torchrun("--rdzv-conf", "KEY=VALUE,...", str, "the timeouts, or is_host"),
         _switch("--standalone", "one node, whatever the rendezvous flags say", torchrun=True),
         _torchrun("--local-addr", "HOST", v.nonempty, "this node's address for the ranks' traffic"),
         _torchrun("--role", "NAME", str, "ROLE_NAME for the ranks"),
@@ -121,6 +128,9 @@ GROUPS = {
     "as in horovodrun (its tuning, timeline, stall and logging flags work too)": [
         _switch("--gloo", "run an installed Horovod over Gloo (default: MPI if it has that)"),
         Option("--network-interface --network-interfaces", "NAME", v.names, "as --network", repeats=True),
+        Option("--host-discovery-script", "PATH", v.nonempty, "prints the hosts; run each second", path=True),
+        Option("--min-np --min-num-proc", "N", v.whole(1, 1 << 24), "go on with as few ranks as this"),
+        Option("--max-np --max-num-proc", "N", v.whole(1, 1 << 24), "grow to as many as this"),
         _switch("--tcp", "as --fabric tcp"),
         _switch("--prefix-output-with-timestamp -prefix-timestamp", "put the time in each label"),
     ],
@@ -130,7 +140,6 @@ GROUPS = {
         *(_switch(f"--{flag}", "") for flag in (*horovodrun.SWITCHES, "disable-cache")),
         *(Option(flags, None, bool, "", refusal=instead) for flags, instead in horovodrun.REFUSED.items()),
         # Accepted at their defaults, and otherwise refused with the reason.
-        _torchrun("--max-restarts", "N", v.only("0", "a failed job is not restarted. Leave it out"), ""),
         _torchrun("--start-method", "NAME", v.only("spawn", "each rank is a new interpreter. Leave it out"), ""),
         _torchrun("--event-log-handler", "NAME", v.only("null", "events go to the run directory. Leave it out"), ""),
         _torchrun("--duplicate-stdout-filters", "TEXT", v.only("", _USE_GREP), ""),

@@ -42,9 +42,11 @@ def _text(value: object) -> str:
     return html.escape(text.printable(str(value)))
 
 
-def render(run: Run, verdict: Verdict) -> str:
-    events, samples = run.lines(layout.EVENTS), run.lines(layout.SAMPLES)
+def render(run: Run, verdict: Verdict, attempt: int | None) -> str:
+    events, samples = run.events(attempt), run.lines(layout.SAMPLES)
     began = next((event["time"] for event in events if event["event"] == "start"), run.started)
+    ended = next((event["time"] for event in events if event["event"] == "retry"), float("inf"))
+    samples = [sample for sample in samples if began <= sample["time"] <= ended]
     span = max([1.0, *(entry["time"] - began for entry in (*events, *samples))])
     status, cause = verdict.report["status"], verdict.report["cause"] or {}
     parts = [
@@ -57,7 +59,7 @@ def render(run: Run, verdict: Verdict) -> str:
     ]
     for event in (event for event in events if event["event"] == "stall"):
         parts.append(f"<p>Stalled at {text.duration(event['time'] - began)}: {_text(event['cause']['summary'])}</p>")
-    if placement := run.placement():
+    if placement := run.placement(attempt):
         parts += ["<h2>Ranks</h2>", *_timeline(placement, events, began, span, cause.get("rank"))]
     if len(samples) > 1:
         parts += ["<h2>Resources</h2>", *_plots(samples, began, span, f"{cause.get('node')}:{cause.get('rank')}")]

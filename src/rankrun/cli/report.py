@@ -17,19 +17,21 @@ def main(words: list[str]) -> int:
     parser = reporting.Parser("report", "Give a job's verdict again, from its run directory.")
     where = "write one self-contained page (default: report.html in the run directory)"
     parser.add_argument("--html", nargs="?", const="", metavar="FILE", help=where)
+    reporting.add_attempt(parser, "default: the latest")
     options = parser.parse_args(words)
     log_dir = reporting.log_dir(options)
     if options.html and not options.run and (os.path.isdir(options.html) or os.path.isdir(f"{log_dir}/{options.html}")):
         options.run, options.html = options.html, ""  # rankrun report --html RUN
     run = reader.find(log_dir, options.run)
-    result = _verdict(run)
+    reporting.check_attempt(run, options.attempt)
+    result = _verdict(run, options.attempt)
     if options.html is not None:
         from rankrun.cli import page
 
         path = options.html or os.path.join(run.directory, "report.html")
         try:
             with open(path, "w", encoding="utf-8", errors="replace") as file:
-                file.write(page.render(run, result))
+                file.write(page.render(run, result, options.attempt))
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}. Name another file with --html FILE.") from None
         print(f"rankrun: wrote {path}", file=sys.stderr)
@@ -40,13 +42,15 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _verdict(run: reader.Run) -> verdict.Verdict:
+def _verdict(run: reader.Run, attempt: int | None) -> verdict.Verdict:
     unfinished = "running" if run.status() == "running" else "abandoned"
-    events = run.lines(layout.EVENTS) or [{"event": "launch", "time": run.started, "at": 0}]
+    events = run.events(attempt) or [{"event": "launch", "time": run.started, "at": 0}]
     for event in events:
         if event["event"] == "outcome":  # a joined node's record: the controller has the evidence
             return verdict.Verdict(event["exit_code"], event["text"], event["report"])
     stored = run.document(layout.REPORT)
-    if stored.get("text") and events[-1]["event"] != "end":  # the disk was full for a while
+    if (
+        stored.get("text") and attempt in (None, stored.get("attempt", 0)) and events[-1]["event"] != "end"
+    ):  # the disk was full for a while
         return verdict.Verdict(stored["exit_code"], stored["text"], stored)
     return verdict.judge(run.id, events, unfinished)

@@ -8,8 +8,10 @@ import os
 import sys
 from typing import Any, Callable, NoReturn, TypeVar
 
-from rankrun.cli import arguments, config
+from rankrun import text
+from rankrun.cli import arguments, config, values
 from rankrun.errors import UsageError
+from rankrun.record.reader import Run
 
 T = TypeVar("T")
 
@@ -38,6 +40,15 @@ def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(f"{word!r}: {error}") from None
 
     return run
+
+
+def add_attempt(parser: Parser, default: str) -> None:
+    parser.add_argument("--attempt", type=checked(values.rank), metavar="N", help=f"of a restarted job ({default})")
+
+
+def check_attempt(run: Run, attempt: int | None) -> None:
+    if attempt is not None and attempt not in run.attempts():
+        raise UsageError(f"--attempt {attempt}: {run.id} has only {text.ranges(run.attempts())}.")
 
 
 def log_dir(options: argparse.Namespace) -> str:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from rankrun import errors, redact, text
-from rankrun.cli import jobspec
+from rankrun.cli import jobspec, recovery
 from rankrun.cli import values as v
 from rankrun.cli.arguments import Choices
 from rankrun.cli.options import OPTIONS, Option
@@ -45,7 +45,16 @@ _OWN = {
     ),
 }
 # These say which nodes and how they meet, which is now the scheduler's to say.
-_MEETING = ("node-rank", "master-addr", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "standalone", "local-addr")
+_MEETING: tuple[str, ...] = (
+    "node-rank",
+    "master-addr",
+    "rdzv-endpoint",
+    "rdzv-backend",
+    "rdzv-conf",
+    "standalone",
+    "local-addr",
+)
+_MEETING += ("host-discovery-script",)
 _REFUSED = {
     "slurm": _MEETING,
     "kubernetes": (*_MEETING, "hosts", "hostfile", "exclude", "requeue-on", "container-runtime", "container-args"),
@@ -77,7 +86,8 @@ def _checked(choices: Choices, program: list[str], system: str) -> JobSpec:
     """Bad options are refused now, and not after hours in the queue."""
     trial = Choices()
     trial.configured_env = choices.configured_env
-    trial.given = {name: given for name, given in choices.given.items() if name != "nnodes"}
+    trial.given = {name: given for name, given in choices.given.items() if name not in ("nnodes", "spare")}
+    trial.imply("max-restarts", int("spare" in choices or recovery.is_elastic(choices)))
     if "hosts" not in choices and "hostfile" not in choices:
         trial.given.pop("exclude", None)
         trial.imply("standalone", True)
@@ -92,7 +102,7 @@ def _request(choices: Choices, program: list[str], system: str, spec: JobSpec, n
     }
     per_node = choices.get("nproc-per-node", "")
     per_node = int(per_node) if per_node.isdigit() else None
-    nodes, ranks = choices.get("nnodes"), choices.get("np")
+    nodes, ranks = int(choices.get("nnodes", 0)) or None, choices.get("np")
     each = per_node or choices.get("gpus-per-node")
     if ranks and each and not nodes:
         nodes = math.ceil(ranks / each)
@@ -104,7 +114,12 @@ def _request(choices: Choices, program: list[str], system: str, spec: JobSpec, n
     cpus = choices.get("cpus-per-rank") or (int(threads) + spec.node.loader_workers if threads.isdigit() else None)
     words = [*_options(choices, system, spec, secrets), "--", *program]
     sizes = nodes, per_node, ranks, cpus, choices.get("gpus-per-node"), choices.get("memory"), choices.get("time")
-    return Request(name, words, secrets, *sizes, spec.grace)
+    least, spare = recovery.least_nodes(choices), choices.get("spare", 0)
+    if spare and ranks and not each:
+        raise UsageError("--spare needs to know the ranks of a node. Add --nproc-per-node.")
+    return Request(
+        name, words, secrets, *sizes, spec.grace, least if least != nodes else None, spare, spec.recovery.active
+    )
 
 
 def _options(choices: Choices, system: str, spec: JobSpec, secrets: dict[str, str]) -> Iterator[str]:
@@ -135,7 +150,9 @@ def _slurm(choices: Choices, program: list[str]) -> int:
         slots = {host.slots for host in spec.hosts}
         if len(slots) > 1:
             raise UsageError("sbatch cannot give each host its own number of slots. Use -np or --nproc-per-node.")
-        request = request._replace(nodes=len(spec.hosts), ranks_per_node=request.ranks_per_node or slots.pop())
+        request = request._replace(
+            nodes=len(spec.hosts) - request.spare, ranks_per_node=request.ranks_per_node or slots.pop()
+        )
         directives.append(("nodelist", ",".join(host.name for host in spec.hosts)))
     elif "exclude" in choices:
         directives.append(("exclude", ",".join(choices.get("exclude"))))

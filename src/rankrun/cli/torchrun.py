@@ -33,6 +33,7 @@ def rendezvous(choices: Choices, env: Mapping[str, str], has_hosts: bool) -> Ren
             raise UsageError(f"--standalone is for one node, but {choices.origin('nnodes')} asks for more. Drop one.")
 
     nodes, node_rank = choices.get("nnodes", 1), choices.get("node-rank")
+    nodes += choices.get("spare", 0) * ("nnodes" in choices)
     if (node_rank or 0) >= nodes:
         raise UsageError(
             f"{choices.origin('node-rank')} {node_rank} is too high for {choices.origin('nnodes')} {nodes}."
@@ -96,8 +97,10 @@ def _apply_conf(choices: Choices) -> bool | None:
             elif key == "is_host":
                 yes = ("1", "true", "t", "yes", "y")
                 is_host = values.choice(*yes, "0", "false", "f", "no", "n")(value) in yes
-            elif key == "last_call_timeout":  # met by itself: with a fixed number of nodes there is no last call
-                values.seconds(0)(value)
+            elif key == "last_call_timeout":
+                choices.given.setdefault(
+                    "last-call", choices.given["rdzv-conf"]._replace(value=values.seconds(0)(value))
+                )
             elif (key, value) != ("store_type", "tcp"):
                 alive = key.startswith(("keep_alive", "heartbeat"))
                 raise ValueError("not supported. " + ("Use --node-timeout" if alive else "Leave it out"))

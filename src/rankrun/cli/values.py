@@ -165,12 +165,26 @@ def streams(word: str) -> dict[int | None, int]:
     return {int(local): int(which) for local, which in (pair.split(":") for pair in word.split(","))}
 
 
+class NodeRange(int):
+    """MIN:MAX, as a number the most."""
+
+    least: int
+
+
 def node_count(word: str) -> int:
     least, colon, most = word.partition(":")
-    count = whole(1, 100_000)(least)
-    if colon and whole(1, 100_000)(most) != count:
-        raise ValueError("a range of nodes is not supported: a job keeps the nodes it starts with. Give one number")
+    count = NodeRange(whole(1, 100_000)(most if colon else least))
+    count.least = whole(1, 100_000)(least)
+    if count.least > count:
+        raise ValueError("expected N or MIN:MAX, with the smaller number first")
     return count
+
+
+def modules(word: str) -> list[str]:
+    found = word.replace(",", " ").split()
+    if not found or not all(part.isidentifier() for name in found for part in name.split(".")):
+        raise ValueError("expected names of modules, such as torch,transformers")
+    return found
 
 
 def only(accepted: str, reason: str) -> Callable[[str], str]:

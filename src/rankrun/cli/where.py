@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rankrun import text
-from rankrun.cli import torchrun
+from rankrun.cli import recovery, torchrun
 from rankrun.cli.arguments import Choices, Given, converted
 from rankrun.cli.options import OPTIONS
 from rankrun.cluster import hosts, schedulers
@@ -31,12 +31,12 @@ def find(choices: Choices, program: list[str], env: Mapping[str, str], warnings:
     """Adds what follows from it to the choices."""
     flags = {name for name, given in choices.given.items() if given.source == "flag"}
     # Hosts that are only a file's default do not beat a scheduler.
-    listed_here = bool(flags & {"hosts", "hostfile"})
+    listed_here = bool(flags & {"hosts", "hostfile", "host-discovery-script"})
     placed = listed_here or choices.get("nnodes") == 1 or any(name in choices for name in _PLACING)
     found = None if placed else schedulers.detect(env)
     if found:
         platform = Platform(found.name)
-        for name in ("hosts", "hostfile"):
+        for name in ("hosts", "hostfile", "host-discovery-script"):
             choices.given.pop(name, None)
     else:
         alone = "nnodes" in flags and choices.get("nnodes") == 1
@@ -45,7 +45,7 @@ def find(choices: Choices, program: list[str], env: Mapping[str, str], warnings:
     if isinstance(found, Step):
         _fit_step(choices, found, env)
         return Where(listed, found.meeting, platform, found)
-    meeting = torchrun.rendezvous(choices, env, bool(listed))
+    meeting = torchrun.rendezvous(choices, env, bool(listed) or "host-discovery-script" in choices)
     return Where(listed, meeting and meeting._replace(token=meeting.token or platform.token), platform, None)
 
 
@@ -81,12 +81,18 @@ def _fit_step(choices: Choices, step: Step, env: Mapping[str, str]) -> None:
 
 
 def _hosts(choices: Choices, warnings: list[str], allocated: list[Host]) -> list[Host]:
-    """Only those that will get ranks."""
+    """Only those that may get ranks."""
     meeting = ("nnodes", "node-rank", "rdzv-endpoint", "rdzv-backend", "rdzv-conf", "standalone")
     for name in ("hosts", "hostfile"):
         choices.drop_weaker(name, *meeting, *(("master-addr", "master-port") if "node-rank" in choices else ()))
     for name in meeting[1:]:
         choices.drop_weaker(name, "hosts", "hostfile")
+    for name in ("hosts", "hostfile"):
+        choices.one_of(name, "host-discovery-script")
+    if "host-discovery-script" in choices:
+        from rankrun.cluster import discovery
+
+        return discovery.ask(recovery.discovery(choices))
     if allocated:
         # The scheduler's tasks are a default, not a limit: `sbatch -n1 -c8` with -np 4 is a fair request.
         over = choices.get("np", 0) > sum(host.slots or 0 for host in allocated)
@@ -106,11 +112,14 @@ def _hosts(choices: Choices, warnings: list[str], allocated: list[Host]) -> list
         warnings.append(f"--exclude names {text.nodes(unmatched)}, which the host list does not have.")
     if not listed:
         raise UsageError("no host is left to run on. List one that has a slot and is not excluded.")
-    if choices.get("nnodes", 0) > len(listed):
-        raise UsageError(f"--nnodes {choices.get('nnodes')} is more than the {text.count(len(listed), 'host')} listed.")
-    listed = listed[: choices.get("nnodes")]
+    spare, least = choices.get("spare", 0), recovery.least_nodes(choices) or 0
+    if least > len(listed):
+        raise UsageError(f"--nnodes {least} is more than the {text.count(len(listed), 'host')} listed.")
+    used = listed[: choices.get("nnodes", len(listed) - spare)]
     per_node = choices.get("nproc-per-node")
-    if "np" in choices and (per_node is None or per_node.isdigit()):
-        counts = placement.fill(choices.get("np"), [int(per_node) if per_node else host.slots for host in listed])
-        listed = [host for host, count in zip(listed, counts) if count]
-    return listed
+    if "np" in choices and (per_node is None or per_node.isdigit()) and used and not recovery.is_elastic(choices):
+        counts = placement.fill(choices.get("np"), [int(per_node) if per_node else host.slots for host in used])
+        used = [host for host, count in zip(used, counts) if count]
+    if least + spare > len(listed) and not recovery.is_elastic(choices):
+        raise UsageError(f"--nnodes {least} and --spare {spare} are more than the {len(listed)} hosts listed.")
+    return listed[: len(used) + spare] if used else listed

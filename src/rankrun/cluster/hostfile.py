@@ -16,7 +16,7 @@ def read(path: str) -> list[Host]:
     return parse(typed_files.read(path, "the host file"), path)
 
 
-def parse(content: str, path: str) -> list[Host]:
+def parse(content: str, path: str, may_be_empty: bool = False) -> list[Host]:
     found = hosts.HostList()
     for number, line in enumerate(re.split(r"\r\n|\r|\n", content), 1):
         try:
@@ -26,7 +26,7 @@ def parse(content: str, path: str) -> list[Host]:
                 f"{path}:{number}: {line.strip()[:120]!r}: {error}. Write NAME, NAME:SLOTS or NAME slots=SLOTS."
             ) from None
     listed = found.hosts(lines_are_slots=True)
-    if not listed:
+    if not listed and not may_be_empty:
         raise UsageError(f"the host file {path} lists no host. Write one a line: NAME, NAME:SLOTS or NAME slots=SLOTS.")
     return listed
 

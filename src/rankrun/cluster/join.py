@@ -108,13 +108,16 @@ class Door:
             self._loop.on_readable(self._server.fileno(), self._accept)
 
     def _accept(self) -> None:
+        """All that wait, since the kernel's queue may be short and a turn of the loop long."""
         try:
-            link = _link(self._loop, self._server.accept()[0])
+            for _ in range(_MOST_STRANGERS // 4):
+                self._greet(_link(self._loop, self._server.accept()[0]))
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 self._loop.on_readable(self._server.fileno(), None)
                 self._loop.after(0.1, self._open)
-            return
+
+    def _greet(self, link: Link) -> None:
         if len(self._strangers) >= _MOST_STRANGERS:  # a real launcher dials again
             self._drop(next(iter(self._strangers)))
         self._strangers[link] = None
@@ -153,6 +156,7 @@ class Dialler:
         self.answer: m.Welcome | m.Refused | None = None
         self.link: Link | None = None
         self.trouble = "no answer"
+        self.cancelled = False
         self.on_welcome: Callable[[Link, m.Welcome], object] = lambda link, welcome: None
         self._loop, self._meeting, self._join = loop, meeting, join
         self._began = time.monotonic()
@@ -169,11 +173,12 @@ class Dialler:
             reason = (error.strerror or "no answer").lower()
             self._loop.post(lambda: self._retry(reason))
         else:
-            self._loop.post(lambda: self._connected(connection))
+            self._loop.post(lambda: connection.close() if self.cancelled else self._connected(connection))
 
     def _retry(self, reason: str) -> None:
         self.trouble = reason
-        self._loop.after(min(1.0, 0.05 + (time.monotonic() - self._began) / 10), self._dial)
+        if not self.cancelled:
+            self._loop.after(min(1.0, 0.05 + (time.monotonic() - self._began) / 10), self._dial)
 
     def _connected(self, connection: socket.socket) -> None:
         self.link = link = _link(self._loop, connection)
@@ -192,6 +197,8 @@ class Dialler:
             self._challenge, nonce = packet.nonce, os.urandom(16).hex()
             self._join = self._join._replace(nonce=nonce, proof=proof(token, "member", packet.nonce, nonce))
             link.send(self._join)
+        elif isinstance(packet, m.Refused) and packet.for_now:
+            link.fail(packet.reason)
         elif isinstance(packet, m.Refused):
             self._refuse(link, packet)
         elif isinstance(packet, m.Welcome) and self._challenge:

@@ -44,7 +44,6 @@ class Launcher:
         on_ready: Callable[[Host, AgentProcess, Program], object],
         on_failure: Callable[[Finding], object],
     ) -> None:
-        self.processes: list[AgentProcess] = []
         self._loop, self._spec = loop, spec
         self._on_ready, self._on_failure = on_ready, on_failure
         self._queue = deque((host, 0) for host in hosts)
@@ -56,6 +55,15 @@ class Launcher:
 
     def cancel(self) -> None:
         self._cancelled = True
+
+    def add(self, host: Host) -> None:
+        """Once more, or for the first time."""
+        self._queue.append((host, 0))
+        self._advance()
+
+    @property
+    def processes(self) -> list[AgentProcess]:
+        return list(self._latest.values())
 
     def last_words(self, name: str) -> str:
         """Why a host might not have answered yet."""
@@ -122,7 +130,8 @@ class Launcher:
             self._on_failure(Finding("ssh.no-client", "error", [host.name], message, fix))
             return
         process = AgentProcess(self._loop, started, ready, failed)
-        self.processes.append(process)
+        if earlier := self._latest.get(host.name):
+            earlier.discard()
         self._latest[host.name] = process
         self._connecting.add(process)
         self._loop.after(_SLOW, lambda: self._release(process))

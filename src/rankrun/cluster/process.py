@@ -75,6 +75,18 @@ class AgentProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.05)
 
+    def discard(self) -> None:
+        """For one that is being replaced."""
+        self.link.close()
+        self.kill()
+        self._close_errors()
+
+    def _close_errors(self) -> None:
+        if self._errors >= 0:
+            self._loop.on_readable(self._errors, None)
+            os.close(self._errors)
+            self._errors = -1
+
     def _signal(self, number: int) -> None:
         if not self.ended():
             with suppress(OSError):
@@ -104,9 +116,7 @@ class AgentProcess:
             return
         self._stderr = (self._stderr + data)[-_KEPT:]
         if not data:
-            self._loop.on_readable(self._errors, None)
-            os.close(self._errors)
-            self._errors = -1
+            self._close_errors()
 
 
 def end_all(loop: Loop, processes: list[AgentProcess]) -> None:

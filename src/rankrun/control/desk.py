@@ -44,8 +44,11 @@ class Desk:
             threading.Thread(target=self._listen, args=(path,), daemon=True).start()
             self._session.loop.every(1, self._tick)
 
+    def follow(self, watch: Watch | None) -> None:
+        self.watch, self._last_output = watch, {}
+
     def saw(self, output: Output) -> None:
-        if output.data:
+        if output.data and self.watch and output.rank in self.watch.nodes:
             self._last_output[output.rank] = output.data[-300:]
 
     def _listen(self, path: str) -> None:

@@ -117,8 +117,13 @@ class Fleet:
         """They hang up when they have it. If we hung up first, unread pings would reset the connection under it."""
         self.ask({peer: outcome for peer in self.peers.values() if peer.joined}, type(None), _FAREWELL)
 
-    def drop(self, peer: Peer, reason: str) -> None:
-        peer.link.close()
+    def drop(self, peer: Peer, reason: str, farewell: m.Outcome | None = None) -> None:
+        if farewell:  # it hangs up when it has that
+            peer.link.send(farewell)
+            peer.link.on_packet = lambda _: None
+            self._loop.after(_FAREWELL, peer.link.close)
+        else:
+            peer.link.close()
         if peer.process:
             peer.process.terminate()
         self._lose(peer, reason)

@@ -38,7 +38,7 @@ def _lead(spec: JobSpec, warnings: list[str]) -> tuple[Session, socket.socket | 
         return session, None
 
     from rankrun.cluster import join
-    from rankrun.control.member import Member
+    from rankrun.control.member import follow
 
     try:
         server = join.try_to_host(spec.rendezvous)
@@ -49,5 +49,5 @@ def _lead(spec: JobSpec, warnings: list[str]) -> tuple[Session, socket.socket | 
         session.recorder.event("refused", findings=dump([finding]))
         raise Exit(session.conclude(verdict.judge("", session.recorder.events))) from None
     if server is None:
-        raise Exit(Member(session).run())
+        raise Exit(follow(session))
     return session, server

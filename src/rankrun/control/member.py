@@ -16,40 +16,58 @@ from rankrun import text
 from rankrun.cluster import child, join, launcher
 from rankrun.cluster.process import AgentProcess, end_all
 from rankrun.control.session import Session
-from rankrun.control.stdin import StdinFeed
 from rankrun.diagnose import verdict
 from rankrun.plan.model import Finding
 from rankrun.plan.names import SETTABLE, STALE, WATCHED, among
 from rankrun.reactor.link import HIGH_WATER, Link, pulse
-from rankrun.record import layout
+from rankrun.reactor.loop import Timer
 from rankrun.spec import Host
 from rankrun.wire import messages as m
 from rankrun.wire.codec import dump
 from rankrun.wire.framing import Packet
 
 _SAFE_NAME = re.compile(r"\w[\w.#-]{0,99}", re.ASCII)
+_RETURN = 10  # times --node-timeout: how long a node that was cut off tries to get back
 _MPI_DAEMONS = ("orted", "prted", "hydra_pmi_proxy")
 
 
+def follow(session: Session) -> int:
+    """In a job that can restart, a node that was cut off or lost its agent joins again."""
+    session.recorder.event("launch")
+    member = Member(session, "")
+    outcome = member.run()
+    while member.may_return and session.spec.recovery.active:
+        session.console.say(f"{outcome.text.splitlines()[0].partition(': ')[2]}; trying to join again")
+        again = Member(session, member.run_id)
+        latest = again.run()
+        if not again.welcomed:
+            break
+        member, outcome = again, latest
+    assert session.spec.rendezvous
+    return session.conclude(outcome, silently=member.told and session.spec.rendezvous.one_console)
+
+
 class Member:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, run_id: str) -> None:
+        """`run_id` is that of the job that it returns to, if any."""
         assert session.spec.rendezvous
+        self.run_id = run_id
+        self.told = self.welcomed = self.may_return = False
         self._session, self._spec, self._loop = session, session.spec, session.loop
         self._meeting = session.spec.rendezvous
-        self._name, self._run_id = session.name, ""
+        self._name = session.name
         self._controller: Link | None = None
         self._outcome: verdict.Verdict | None = None
         self._ranks: list[int] = []
-        self._stdin: StdinFeed | None = None
+        self._pulses: Timer | None = None
         self._program: m.Program | None = None
         self._mpirun = ""
         self._examined = self._spec.command in ("doctor", "check") or self._spec.check_first
-        self._told = self._prepared = self._finished = self._paused = False
+        self._prepared = self._finished = self._paused = False
         self._agent = AgentProcess(self._loop, child.local_agent(), self._agent_ready, self._agent_ended)
 
-    def run(self) -> int:
+    def run(self) -> verdict.Verdict:
         self._session.on_signals(self._signalled)
-        self._session.recorder.event("launch")
         try:
             self._loop.run_until(lambda: self._program or self._outcome)
             if not self._outcome:
@@ -62,16 +80,27 @@ class Member:
                 self._agent.link.send(m.Finish())
                 self._loop.run_until(lambda: self._finished or self._agent.link.closed, 3)
         finally:
+            if self._pulses:
+                self._pulses.cancel()
             end_all(self._loop, [self._agent])
         assert self._outcome
-        return self._session.conclude(self._outcome, silently=self._told and self._meeting.one_console)
+        self._agent.discard()
+        return self._outcome
 
     def _join(self) -> None:
         spec, meeting = self._spec, self._meeting
         # The controller needs only the variables that it plans with, and the others may be secrets.
         options = spec.node._replace(env={name: given for name, given in spec.node.env.items() if among(name, WATCHED)})
         request = m.Join(
-            "", None, meeting.job, meeting.nodes, meeting.node_rank, self._name, options, spec.job_options()
+            "",
+            None,
+            meeting.job,
+            meeting.nodes,
+            meeting.node_rank,
+            self._name,
+            options,
+            spec.job_options(),
+            self.run_id,
         )
         dialler = join.Dialler(self._loop, meeting, request)
         dialler.on_welcome = self._welcomed
@@ -79,8 +108,14 @@ class Member:
         slow = self._loop.after(
             2, lambda: self._session.console.say(f"waiting for the first node at {where} ({dialler.trouble})")
         )
-        self._loop.run_until(lambda: dialler.answer or self._outcome, spec.start_timeout)
+        # A controller that was there and refuses the connection has died.
+        patience = min(spec.start_timeout, _RETURN * spec.node_timeout) if self.run_id else spec.start_timeout
+        self._loop.run_until(
+            lambda: dialler.answer or self._outcome or (self.run_id and dialler.trouble == "connection refused"),
+            patience,
+        )
         slow.cancel()
+        dialler.cancelled = True
         if isinstance(dialler.answer, m.Refused):
             self._refuse("join.refused", f"not admitted at {where}: {dialler.answer.reason}", dialler.answer.fix)
         elif dialler.answer is None:
@@ -96,9 +131,10 @@ class Member:
         if not (_SAFE_NAME.fullmatch(welcome.name) and _SAFE_NAME.fullmatch(welcome.run_id)):
             self._distrust("a name that is not a name")
             return
-        self._name, self._run_id = welcome.name, welcome.run_id
-        self._session.recorder.open(welcome.run_id, controller=False)
-        self._loop.every(pulse(self._spec.node_timeout), self._pulse)
+        if not self.run_id:
+            self._session.recorder.open(welcome.run_id, controller=False)
+        self._name, self.run_id, self.welcomed = welcome.name, welcome.run_id, True
+        self._pulses = self._loop.every(pulse(self._spec.node_timeout), self._pulse)
 
     def _pulse(self) -> None:
         timeout = self._spec.node_timeout
@@ -126,9 +162,9 @@ class Member:
             if not self._meeting.one_console:
                 self._session.console.say(packet.text)
         elif isinstance(packet, m.Planned):
-            self._session.recorder.store(layout.PLAN, packet.plan)
+            self._session.recorder.store_plan(packet.plan)
         elif isinstance(packet, m.Outcome) and not self._outcome:
-            self._told = True
+            self.told = True
             self._session.recorder.event("outcome", **dump(packet))
             self._outcome = verdict.Verdict(packet.exit_code, packet.text, packet.report)
 
@@ -147,6 +183,8 @@ class Member:
             self._distrust("an order to start what was not asked for")
             return
         session = self._session
+        if order.attempt > session.recorder.attempt:
+            session.recorder.restart(order.attempt)
         self._ranks = [rank.rank for rank in order.ranks]
         for local_rank, rank in enumerate(self._ranks, (self._spec.node.task or [0])[0]):
             session.add_rank(rank, self._name, local_rank)
@@ -155,13 +193,14 @@ class Member:
         self._agent.link.send(
             order._replace(
                 hook=self._spec.node.hook,
+                preload=[] if order.last else self._spec.recovery.preload,
                 draft_interval=drafts,
                 verbatim=session.console.verbatim,
                 stdin_rank=stdin_rank,
             )
         )
         if stdin_rank is not None and stdin_rank in self._ranks:
-            self._stdin = StdinFeed(session, self._agent.link, stdin_rank)
+            session.feed_stdin(self._agent.link)
 
     def _run_daemon(self, order: m.RunMpi) -> None:
         """Only this node's own, with no shell. It then obeys mpirun, so the controller must have known the token."""
@@ -181,8 +220,8 @@ class Member:
         )
 
     def _from_agent(self, packet: Packet) -> None:
-        if isinstance(packet, m.InputTaken) and self._stdin:
-            self._stdin.taken()
+        if isinstance(packet, m.InputTaken):
+            self._session.stdin_taken()
             return
         if isinstance(packet, m.Output) and self._ranks:
             self._session.output(packet)
@@ -190,6 +229,8 @@ class Member:
                 return
         if isinstance(packet, m.Prepared) and packet.facts.mpirun:
             self._mpirun = packet.facts.mpirun.path
+        if isinstance(packet, m.Cleared) and self._spec.recovery.active:
+            self._ranks = []
         self._finished |= isinstance(packet, m.Finished)
         if self._controller:
             self._controller.send(packet)
@@ -227,6 +268,7 @@ class Member:
         self._refuse("join.distrusted", text.printable(message), "Run one version on all nodes, and set RANKRUN_TOKEN.")
 
     def _lose(self, who: str, reason: str) -> None:
+        self.may_return |= self.welcomed and not self._outcome
         if self._ranks:
             self._end("lost", node=who, ranks=self._ranks, reason=reason, controller=who != self._name)
         else:
@@ -238,5 +280,6 @@ class Member:
     def _end(self, kind: str, **fields: object) -> None:
         """Reach a verdict of our own, since none will come."""
         if not self._outcome:
-            self._session.recorder.event(kind, **fields)
-            self._outcome = verdict.judge(self._run_id, self._session.recorder.events)
+            recorder = self._session.recorder
+            recorder.event(kind, **fields)
+            self._outcome = verdict.judge(self.run_id, recorder.events)

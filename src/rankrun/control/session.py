@@ -8,7 +8,9 @@ from typing import Callable
 
 from rankrun import text
 from rankrun.agent.spawn import raise_limits
+from rankrun.control.stdin import StdinFeed
 from rankrun.diagnose.verdict import Verdict
+from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop
 from rankrun.record import layout
 from rankrun.record.console import Console
@@ -26,6 +28,7 @@ class Session:
         self.loop = Loop()
         self.console = Console(self.loop, spec.display)
         self.recorder = Recorder(self.loop, self.console, spec)
+        self._stdin = StdinFeed(self.loop, self.console)
 
     def on_signals(self, callback: Callable[[int], object]) -> None:
         # SIGINT and SIGTERM stop a job even if --signals-to-handle leaves them out: the default is to die.
@@ -36,6 +39,13 @@ class Session:
     def add_rank(self, rank: int, node: str, local_rank: int) -> None:
         self.console.add_rank(rank, text.machine(node), local_rank)
         self.recorder.add_rank(rank)
+
+    def feed_stdin(self, link: Link) -> None:
+        self.console.stdin_rank = self.spec.stdin_rank
+        self._stdin.aim(link)
+
+    def stdin_taken(self) -> None:
+        self._stdin.taken()
 
     def draft_interval(self, ranks: int) -> float | None:
         """Bars are sent only to a terminal, and in all no more than 500 a second."""

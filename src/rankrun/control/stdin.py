@@ -10,28 +10,40 @@ import signal
 import threading
 import time
 
-from rankrun.control.session import Session
 from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.record.console import Console
 from rankrun.wire.messages import Input
 
 
 class StdinFeed:
-    def __init__(self, session: Session, link: Link, rank: int) -> None:
-        self._session, self._link = session, link
+    def __init__(self, loop: Loop, console: Console) -> None:
+        self._loop, self._console = loop, console
+        self._link: Link | None = None
         self._terminal = os.isatty(0)
         self._wanted = threading.Semaphore()
-        session.console.stdin_rank = rank
-        threading.Thread(target=self._run, daemon=True).start()
+        self._untaken = self._ended = False
+
+    def aim(self, link: Link) -> None:
+        """At the rank of a new attempt. What an earlier one was sent is gone."""
+        if self._link is None:
+            threading.Thread(target=self._run, daemon=True).start()
+        self._link = link
+        self.taken()
+        if self._ended:
+            link.send(Input(""))
 
     def taken(self) -> None:
-        self._wanted.release()
+        if self._untaken:
+            self._untaken = False
+            self._wanted.release()
 
     def _run(self) -> None:
         # A background job that reads its terminal is stopped. With the signal blocked, the read fails instead.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         while self._wanted.acquire():
             data = self._read()
-            self._session.loop.post(functools.partial(self._send, data))
+            self._loop.post(functools.partial(self._send, data))
             if not data:
                 return
 
@@ -48,5 +60,7 @@ class StdinFeed:
 
     def _send(self, data: bytes) -> None:
         if self._terminal and data.endswith(b"\n"):
-            self._session.console.typed()
+            self._console.typed()
+        assert self._link
+        self._untaken, self._ended = True, not data
         self._link.send(Input(data.decode("latin-1")))

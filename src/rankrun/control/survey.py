@@ -29,7 +29,10 @@ class Survey:
         return bool(self.signal)
 
     def plan(self, peers: list[Peer], spec: JobSpec | None = None) -> Plan:
-        return planning.make(spec or self.session.spec, self.fleet, self._run_id, peers, self.cancelled)
+        spec = spec or self.session.spec
+        if spec.recovery.active:
+            peers = peers[: spec.recovery.most_nodes]
+        return planning.make(spec, self.fleet, self._run_id, peers, self.cancelled)
 
     def _signalled(self, number: int) -> None:
         if number not in self.session.spec.notify_signals:

@@ -89,6 +89,8 @@ class History:
 
 def root_cause(history: History) -> Cause | None:
     """None if nothing went wrong."""
+    if regroup := next(iter(history.of["regroup"]), None):  # it is ordered only while all is well
+        return _interrupted(history.of["signal"][0]) if history.of["signal"] else Cause("regroup", regroup["summary"])
     own = [f for f in history.failures if f.role == ROOT and (f.certain or f.at - f.slack <= history.teardown)]
     lost = [event for event in history.of["lost"] if event["ranks"]]
     candidates: list[tuple[float, Failure | Event]] = [(failure.at, failure) for failure in own[:1]]

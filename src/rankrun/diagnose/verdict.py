@@ -1,4 +1,4 @@
-"""How a job ended, from its events alone: at its end, or later from the run directory."""
+"""How an attempt ended, from its events alone: at its end, or later from the run directory."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def is_trouble(event: Event) -> bool:
     """Whether this event must end the job."""
     if event["event"] == "exit":
         return bool(event["code"]) and not event["stopped"]
-    return event["event"] in ("refused", "signal", "doomed", "hang", "mpirun") or (
+    return event["event"] in ("refused", "signal", "doomed", "hang", "mpirun", "regroup") or (
         event["event"] == "lost" and bool(event["ranks"])
     )
 
@@ -39,6 +39,8 @@ def judge(run_id: str, events: list[Event], unfinished: str = "abandoned") -> Ve
     trouble = next(filter(is_trouble, events), None)
     elapsed = text.duration((trouble or events[-1])["time"] - (start or events[-1])["time"])
 
+    restart = next((event for event in events if event["event"] == "restart"), {})
+    attempt, sequel = restart.get("attempt", 0), _sequel(events)
     cause, found, log = None, [], None
     if trouble and trouble["event"] == "refused":
         found = load(list[Finding], trouble["findings"])
@@ -54,10 +56,17 @@ def judge(run_id: str, events: list[Event], unfinished: str = "abandoned") -> Ve
         log = _log(events, rank)
         stopped = cause.kind in crash.INTERRUPTIONS
         status = "interrupted" if stopped else "hung" if cause.kind == "hang" else "failed"
-        headline = f"job {'stopped' if stopped else status} after {elapsed}: {cause.summary}"
-        lines = render(headline, cause, crash.aftermath(history, cause), log)
+        subject = f"attempt {attempt}" if sequel and sequel["event"] == "retry" else "job"
+        regrouped = cause.kind == "regroup" and subject != "job"
+        headline = f"{subject} {'stopped' if stopped or regrouped else status} after {elapsed}: {cause.summary}"
+        then = [f"This was attempt {attempt}."] * bool(attempt and subject == "job")
+        if sequel:
+            then += [*sequel.get("notes", ()), f"{'not restarted' if subject == 'job' else 'next'}: {sequel['reason']}"]
+        status = "interrupted" if regrouped else status
+        lines = [headline] if regrouped else render(headline, cause, crash.aftermath(history, cause) + then, log)
     elif start and len(exits) == start.get("world_size"):
         status, lines = "succeeded", [f"job succeeded: {text.count(len(exits), 'rank')} in {elapsed}"]
+        lines[0] += f", at attempt {attempt}" * bool(attempt)
     else:
         status = unfinished
         cause = Cause("launcher_lost", "the launcher was killed, or its machine went down, before any rank had failed")
@@ -76,12 +85,18 @@ def judge(run_id: str, events: list[Event], unfinished: str = "abandoned") -> Ve
         "exit_code": None if status == "running" else cause.status if cause else 0,
         "cause": cause and {**cause.document(), "log": log},
         "text": "\n".join(lines),
+        "attempt": attempt,
+        "restarts": restart.get("restarts", 0),
         "findings": dump(found),
         "started": events[0]["time"],
         "ended": events[-1]["time"],
         "ranks": sorted(ranks, key=lambda entry: entry["rank"]),
     }
     return Verdict(cause.status if cause else 0, "\n".join(lines), report)
+
+
+def _sequel(events: list[Event]) -> Event | None:
+    return next((event for event in reversed(events) if event["event"] in ("retry", "gave_up")), None)
 
 
 def render(headline: str, cause: Cause, aftermath: list[str], log: str | None) -> list[str]:

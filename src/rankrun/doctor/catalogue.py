@@ -17,6 +17,7 @@ SECTIONS = {
         ("ssh.no-client ssh.failed", "ssh could not be run, or ended for another reason, which is quoted"),
         ("node.no-python node.no-agent node.lost", "The agent could not start, or went away before the ranks did"),
         ("slurm.no-step", "srun could not start the agent; its words are quoted"),
+        ("start.too-few", "Fewer nodes or slots are left than the job needs"),
         ("start.timeout", "A node did not answer or join in time"),
         (
             "join.refused join.distrusted join.port-busy",

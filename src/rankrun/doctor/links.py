@@ -100,6 +100,12 @@ def judge(readings: Readings, usual: float, addresses: Mapping[str, Address]) ->
     return findings
 
 
+def would_hang(readings: Readings, addresses: Mapping[str, Address]) -> bool:
+    """TCP keeps to the smaller of the two ends' MTUs, so only a narrower place between them loses its packets."""
+    holes = [pair for pair, r in readings.items() if r.mtu and r.mtu < min(_own_mtu(addresses[end]) for end in pair)]
+    return 0 < len(holes) < len(readings) or any(r.error or r.bandwidth == 0 for r in readings.values())
+
+
 def _own_mtu(address: Address) -> int:
     return min(address.mtu or 0, 65535)
 

@@ -94,11 +94,7 @@ def prove(
     backend, why_not = trial.backend(plan, [peer.node for peer in peers]), ""
     if cancelled():
         return proof
-    if (
-        errors(plan.findings)
-        or any(each.error or each.bandwidth == 0 for each in proof.readings.values())
-        or any(p.loss for p in peers)
-    ):
+    if errors(plan.findings) or links.would_hang(proof.readings, addresses) or any(p.loss for p in peers):
         why_not = "it could only fail"
     elif not backend:
         why_not = "it needs PyTorch on every node, or mpi4py and --mpi"

@@ -32,11 +32,16 @@ def place(np: int | None, nodes: list[Node]) -> tuple[list[int], list[Finding]]:
         fix = "Check the driver and CUDA_VISIBLE_DEVICES, or give a number of ranks."
         return [], [Finding("ranks.no-gpu", "error", empty, "--nproc-per-node gpu, but no GPU is visible", fix)]
     if np is None:
-        return [capacity or len(gpus.visible(node.facts)) or 1 for node, capacity in zip(nodes, capacities)], []
+        return list(map(ranks_on, nodes)), []
     try:
         return fill(np, capacities), []
     except UsageError as error:
         return [], [Finding("usage.np", "error", [], str(error))]
+
+
+def ranks_on(node: Node) -> int:
+    """Without -np."""
+    return _capacity(node) or len(gpus.visible(node.facts)) or 1
 
 
 def _capacity(node: Node) -> int | None:

@@ -48,6 +48,9 @@ class Disk:
     def remove(self, path: str) -> None:
         self._add(lambda path, _: os.unlink(path), path, b"")
 
+    def make_folder(self, path: str) -> None:
+        self._add(lambda path, _: os.makedirs(path, exist_ok=True), path, b"")
+
     def touch(self, path: str) -> None:
         self._add(lambda path, _: os.utime(path), path, b"")
 

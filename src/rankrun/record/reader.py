@@ -54,9 +54,27 @@ class Run:
         alive = self._launcher_alive()  # first: it may finish between the two looks
         return str(self.document(layout.REPORT).get("status") or ("running" if alive else "abandoned"))
 
-    def placement(self) -> dict[int, tuple[str, int]]:
+    def attempts(self) -> list[int]:
+        with suppress(OSError):
+            matches = (re.fullmatch(r"attempt-([0-9]+)", name) for name in os.listdir(self.directory))
+            return sorted(int(match[1]) for match in matches if match) or [0]
+        return [0]
+
+    def events(self, attempt: int | None = None) -> list[dict[str, Any]]:
+        """Of one attempt, by default the latest, after the job's first event."""
+        found: list[dict[str, Any]] = []
+        for event in self.lines(layout.EVENTS):
+            if event["event"] == "restart":
+                if attempt is not None and event["attempt"] > attempt:
+                    break
+                del found[1:]
+            found.append(event)
+        return found
+
+    def placement(self, attempt: int | None = None) -> dict[int, tuple[str, int]]:
         """Each rank's node and local rank."""
-        nodes = self.document(layout.PLAN).get("nodes", [])
+        plan = {} if attempt is None else self.document(os.path.join(layout.attempt("", attempt), layout.PLAN))
+        nodes = (plan or ({} if attempt else self.document(layout.PLAN))).get("nodes", [])
         return {
             rank["rank"]: (text.machine(node["name"]), rank["local_rank"]) for node in nodes for rank in node["ranks"]
         }

@@ -28,6 +28,7 @@ class Recorder:
 
     def __init__(self, loop: Loop, console: Console, spec: JobSpec) -> None:
         self.directory: str | None = None
+        self.attempt = 0
         self.events: list[dict[str, Any]] = []
         self.scrubber = Scrubber({**spec.env, **{name: given.value for name, given in spec.node.env.items()}})
         self._loop, self._console, self._spec = loop, console, spec
@@ -68,8 +69,24 @@ class Recorder:
     def store(self, name: str, document: dict[str, Any]) -> None:
         if self.directory:
             # Indenting is done in Python, a dozen times slower, which a plan for thousands of ranks cannot afford.
-            content = json.dumps(document, indent=2 if name in (layout.RUN, layout.REPORT) else None)
+            content = json.dumps(document, indent=2 if name.endswith((layout.RUN, layout.REPORT)) else None)
             self._disk.replace(os.path.join(self.directory, name), content.encode() + b"\n")
+
+    def store_plan(self, document: dict[str, Any]) -> None:
+        self.store(layout.PLAN, document)
+        if self._spec.recovery.active:
+            self.store(os.path.join(layout.attempt("", self.attempt), layout.PLAN), document)
+
+    def store_attempt(self, report: dict[str, Any]) -> None:
+        self.store(os.path.join(layout.attempt("", self.attempt), layout.REPORT), report)
+
+    def restart(self, attempt: int, **fields: Any) -> None:
+        """The events of the attempt before stay only on the disk, so that memory does not grow with the job's age."""
+        self.attempt, self._logs = attempt, {}
+        del self.events[1:]
+        self.event("restart", attempt=attempt, **fields)
+        if self.directory:
+            self._disk.make_folder(layout.attempt(self.directory, attempt))
 
     def event(self, kind: str, **fields: Any) -> None:
         """`at` orders events. It is on this launcher's monotonic clock, and may be given if it lies in the past."""
@@ -85,7 +102,7 @@ class Recorder:
         if self.directory:
             limit = self._spec.log_limit
             message = f"rank {rank}'s log passed --log-limit ({text.size(limit)}); logs keep their head and their tail."
-            path = layout.log(self.directory, 0, rank)
+            path = layout.log(self.directory, self.attempt, rank)
             self._logs[rank] = RankLog(self._disk, path, limit, lambda: self._warn_once("limit", message))
             self._disk.append(path, b"")
 

@@ -35,7 +35,7 @@ class Pods(NamedTuple):
 
 
 def manifest(request: Request, pods: Pods, token: str) -> list[dict[str, Any]]:
-    name, nodes = request.name, request.nodes or 1
+    name, nodes = request.name, (request.nodes or 1) + request.spare
     labels = {"app.kubernetes.io/managed-by": "rankrun", _OWNER: name}
 
     def item(version: str, kind: str, **fields: Any) -> dict[str, Any]:
@@ -53,6 +53,9 @@ def manifest(request: Request, pods: Pods, token: str) -> list[dict[str, Any]]:
     }
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes, "backoffLimit": 0}
     job.update({"activeDeadlineSeconds": math.ceil(request.seconds)} if request.seconds else {})
+    if request.recovers:  # a pod that is evicted, or whose node dies, is replaced and joins again
+        rule = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+        job["podFailurePolicy"] = {"rules": [rule]}
     service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
@@ -73,7 +76,7 @@ def _container(request: Request, pods: Pods, volumes: list[Volume]) -> dict[str,
     # CPUs are a limit too, since the threads follow the limit, and without one they would follow the whole node.
     amounts = {"cpu": request.cpus_per_rank and request.cpus_per_rank * (per_node or 1), "memory": request.memory}
     limits = {key: str(amount) for key, amount in {**amounts, **devices}.items() if amount}
-    place = [f"--nnodes={nodes}", *[f"--master-addr={request.name}-0.{request.name}"] * (nodes > 1)]
+    place = [request.nnodes, *[f"--master-addr={request.name}-0.{request.name}"] * (nodes + request.spare > 1)]
     return {
         "name": "rankrun",
         "image": pods.image,

@@ -25,6 +25,13 @@ class Request(NamedTuple):
     memory: int | None  # bytes on each node
     seconds: float | None
     grace: float
+    least_nodes: int | None = None  # where that is fewer than `nodes`
+    spare: int = 0  # besides `nodes`
+    recovers: bool = False  # it can outlive a node
+
+    @property
+    def nnodes(self) -> str:
+        return f"--nnodes={f'{self.least_nodes}:' * bool(self.least_nodes)}{self.nodes or 1}"
 
 
 def call(argv: list[str], stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:

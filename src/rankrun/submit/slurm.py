@@ -21,9 +21,10 @@ _SLOWEST_POLL = 10.0
 def script(request: Request, directives: list[tuple[str, str | None]]) -> str:
     """`directives` are more of sbatch's options, and come last so that they win."""
     per_node = request.ranks_per_node or (None if request.ranks else request.gpus_per_node or 1)
+    nodes = (request.nodes or 1) + request.spare if request.nodes or per_node else None
     sizes = {
         "job-name": request.name,
-        "nodes": request.nodes or (1 if per_node else None),
+        "nodes": f"{request.least_nodes + request.spare}-{nodes}" if request.least_nodes else nodes,
         "ntasks-per-node": per_node,
         "ntasks": None if per_node else request.ranks,
         "cpus-per-task": request.cpus_per_rank,
@@ -33,9 +34,15 @@ def script(request: Request, directives: list[tuple[str, str | None]]) -> str:
         "output": "%x-%j.out",
         "open-mode": "append",
     }
+    directives = [*[("no-kill", None)] * request.recovers, *directives]
     lines = [_directive(*pair) for pair in (*((name, str(size)) for name, size in sizes.items() if size), *directives)]
     # With exec, a signal for the batch script is a signal for rankrun.
-    command = " ".join(map(_quoted, [sys.executable, "-m", "rankrun", "run", *request.words]))
+    command = " ".join(
+        map(
+            _quoted,
+            [sys.executable, "-m", "rankrun", "run", *[request.nnodes] * bool(request.least_nodes), *request.words],
+        )
+    )
     return "\n".join(["#!/bin/sh", *lines, "", f"exec {command}", ""])
 
 

@@ -147,6 +147,9 @@ class Start(NamedTuple):
     wiring: str = ""  # see plan/wiring.py
     serves_store: bool = False  # Horovod's, at the address in `env`
     trial: Optional[Trial] = None  # run the agent's own test in place of the program
+    attempt: int = 0
+    last: bool = True  # no other attempt can follow
+    preload: list[str] = []  # modules for the next attempt's ranks
 
 
 MPI_SHIM = "<shim>"  # in RunMpi, stands for a file of the agent's
@@ -222,6 +225,11 @@ class Executed(NamedTuple):
 
 class Started(NamedTuple):
     pids: list[int]
+    preloaded: int = 0  # of them
+
+
+class Warned(NamedTuple):
+    text: str
 
 
 class InputTaken(NamedTuple):
@@ -296,6 +304,7 @@ class Exited(NamedTuple):
     fatal: str = ""  # what faulthandler called it
     frames: list[Frame] = []  # and where
     memory: Memory = Memory()
+    written: int = 0  # bytes, to disks
 
 
 class Stopped(NamedTuple):
@@ -327,6 +336,7 @@ class Join(NamedTuple):
     hostname: str
     options: NodeOptions
     job_options: dict[str, str]  # those that only the controller decides
+    run: str = ""  # the one that it was part of, if it returns
 
 
 class Welcome(NamedTuple):
@@ -338,6 +348,7 @@ class Welcome(NamedTuple):
 class Refused(NamedTuple):
     reason: str
     fix: str
+    for_now: bool = False
 
 
 class Signalled(NamedTuple):
@@ -363,7 +374,7 @@ class Outcome(NamedTuple):
 
 Message = Union[
     Ping, Pong, Scout, Enter, Prepare, Explore, Start, RunMpi, Inspect, Input, Notify, Stop, Pause, Finish,
-    Hello, Prepared, Explored, Started, InputTaken, Unheard,
+    Hello, Prepared, Explored, Started, InputTaken, Unheard, Warned,
     MpiLogin, MpiEnded, Sampled, Inspected, Raised, Left, Doomed, Exited, Stopped, Finished,
     Look, Looked, Serve, Serving, Measure, Measured, Execute, Executed, Clear, Cleared,
     Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,

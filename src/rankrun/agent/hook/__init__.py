@@ -10,17 +10,18 @@ import importlib.util
 import os
 
 PACKAGE = "_rankrun_hook"
-_MODULES = ("alone", "answers", "channel", "endings", "imports", "jax_ranks", "main_thread", "rank")
+_MODULES = ("alone", "answers", "channel", "endings", "imports", "jax_ranks", "main_thread", "preload", "rank")
 
 
 def install(folder: str, env: dict[str, str]) -> dict[str, str]:
     """The environment in which Python will load the hook. Unchanged, if the hook cannot be written."""
     try:
-        os.makedirs(os.path.join(folder, PACKAGE), exist_ok=True)
-        write(os.path.join(folder, PACKAGE, "__init__.py"), "")
-        for name in _MODULES:
-            write(os.path.join(folder, PACKAGE, f"{name}.py"), source(f"{__name__}.{name}"))
-        write(os.path.join(folder, "sitecustomize.py"), source(f"{__name__}.sitecustomize"))
+        if not os.path.exists(last := os.path.join(folder, "sitecustomize.py")):  # waiting ranks may be reading it
+            os.makedirs(os.path.join(folder, PACKAGE), exist_ok=True)
+            write(os.path.join(folder, PACKAGE, "__init__.py"), "")
+            for name in _MODULES:
+                write(os.path.join(folder, PACKAGE, f"{name}.py"), source(f"{__name__}.{name}"))
+            write(last, source(f"{__name__}.sitecustomize"))
     except OSError:
         return env
     return {**env, "PYTHONPATH": os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))}

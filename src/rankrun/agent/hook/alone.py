@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _OTHER_MPI = "It was built for another MPI than the one that started the job: see rankrun doctor."
 
 
-def is_wanted() -> bool:
+def _is_wanted() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANKRUN_MPI") != "off"
 
 
@@ -23,7 +23,7 @@ def _complaint(library: str, fix: str) -> str:
 
 
 def check_mpi4py(mpi: Any) -> None:
-    if not mpi.Is_initialized() or mpi.COMM_WORLD.Get_size() > 1:
+    if not _is_wanted() or not mpi.Is_initialized() or mpi.COMM_WORLD.Get_size() > 1:
         return
     complaint = _complaint("mpi4py", "Start rankrun with --mpi, or with --no-mpi if the ranks are meant to be alone.")
     importer = sys._getframe()
@@ -59,7 +59,7 @@ def check_horovod(basics: Any) -> None:
     @functools.wraps(init)
     def checked(self: Any, comm: Any = None, *args: Any, **kwargs: Any) -> None:
         init(self, comm, *args, **kwargs)
-        if not comm and self.size() == 1:
+        if _is_wanted() and not comm and self.size() == 1:
             flag = "--mpi" if self.mpi_built() else "--gloo"
             raise RuntimeError(_complaint("Horovod", f"Start rankrun with {flag}."))
 

@@ -20,7 +20,11 @@ class Channel:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.pid = os.getpid()
-        self._path = os.path.join(folder, f"tell-{os.environ['RANK']}")
+        self._path = os.devnull
+
+    def open(self) -> None:
+        """A preloaded rank learns its number late, and says nothing until then."""
+        self._path = os.path.join(self.folder, f"tell-{os.environ['RANK']}")
 
     def tell(self, kind: str, **fields: object) -> None:
         """Never raises or waits long. A forked child, such as a data loader, says nothing."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 
 from .channel import Channel, frames
@@ -15,12 +16,14 @@ _LONGEST = 16_000
 
 
 class Endings:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, hurry: bool) -> None:
         self._channel = channel
         self._reported = self._exiting = False
         self._last_exit: tuple[Any, Any, int, list[tuple[str, int, str]]] | None = None
         self._next_hook = sys.excepthook
         sys.excepthook = self._excepthook
+        if hurry:
+            atexit.register(self._leave_quickly)
         atexit.register(self._exit)
 
     def before_joining_threads(self, threading: Any) -> None:
@@ -79,6 +82,26 @@ class Endings:
             self._report_uncaught()  # the script may have replaced sys.excepthook
             self._report_sys_exit()
             self._channel.tell("exiting", failed=self._reported)
+
+    def _leave_quickly(self) -> None:
+        """The last thing that a failed script runs. Taking PyTorch apart would keep the next attempt waiting."""
+        if (
+            self._reported
+            and os.getpid() == self._channel.pid
+            and isinstance(getattr(sys, "last_value", None), Exception)
+        ):
+            import gc
+            import io
+
+            kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+            for file in [each for each in gc.get_objects() if type(each) in kinds]:
+                try:  # noqa: SIM105
+                    file.flush()
+                except Exception:
+                    pass
+            if ctypes := sys.modules.get("ctypes"):
+                ctypes.CDLL(None).fflush(None)
+            os._exit(1)
 
     def _report_uncaught(self) -> None:
         """Only one that got to the top counts: programs call the excepthook to log, and pytest sets last_value."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import os
 import sys
 
 from . import alone, jax_ranks
@@ -11,14 +12,19 @@ from .channel import Channel
 from .endings import Endings
 from .imports import AfterImport
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
 
-def start(folder: str) -> None:
+
+def start(folder: str) -> Callable[[], None]:
+    """Returns what is left to do just before the script."""
+    modules = os.environ.pop("RANKRUN_PRELOAD", "")
     channel = Channel(folder)
-    endings = Endings(channel)
+    endings = Endings(channel, hurry=bool(modules))
     actions = {"jax.distributed": jax_ranks.supply, "torch.distributed.distributed_c10d": endings.watch_process_group}
     actions["mpi4py"] = endings.watch_sys_exit
-    if alone.is_wanted():
-        actions.update({"mpi4py.MPI": alone.check_mpi4py, "horovod.common.basics": alone.check_horovod})
+    actions.update({"mpi4py.MPI": alone.check_mpi4py, "horovod.common.basics": alone.check_horovod})
     if "threading" in sys.modules:
         endings.before_joining_threads(sys.modules["threading"])
     else:
@@ -26,4 +32,24 @@ def start(folder: str) -> None:
     sys.meta_path.insert(0, AfterImport(actions))
     if not faulthandler.is_enabled():
         faulthandler.enable()
-    Answers(channel)
+    if not modules:
+        channel.open()
+        Answers(channel)
+        return lambda: None
+    from . import preload
+
+    def finish() -> None:
+        waited = os.environ.pop(preload.WAITING, None)
+        if waited:
+            try:
+                preload.wait(modules.split(","))
+            except BaseException:  # it must never get to the script before its time
+                os._exit(1)
+        channel.open()
+        Answers(channel)
+        if waited:
+            channel.tell("importing", changed=[])
+        else:
+            sys.meta_path.insert(0, preload.BeforeImport(channel, modules.split(",")))
+
+    return finish

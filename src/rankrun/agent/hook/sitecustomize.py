@@ -5,9 +5,10 @@ import sys
 
 folder = os.path.dirname(os.path.abspath(__file__))
 
+finish = None
 if sys.version_info[:2] > (3, 8):  # noqa: UP036
     try:  # noqa: SIM105
-        __import__("_rankrun_hook.rank", fromlist=["start"]).start(folder)
+        finish = __import__("_rankrun_hook.rank", fromlist=["start"]).start(folder)
     except Exception:  # the hook must never be why a rank fails
         pass
 
@@ -21,4 +22,13 @@ else:
 
 # Give way to the sitecustomize that we shadow. If there is none, `site` expects and ignores this very ImportError.
 this = sys.modules.pop("sitecustomize")
-__import__("sitecustomize")
+try:
+    __import__("sitecustomize")
+finally:
+    try:
+        if finish:
+            finish()
+    except Exception:
+        pass
+    if "RANKRUN_WAITING" in os.environ:  # it must not run the script early
+        os._exit(1)

@@ -29,6 +29,7 @@ class Insight:
     def __init__(self, loop: Loop, link: Link, folder: str | None, rank: int, files: Sources) -> None:
         self.pid = 0  # of the rank's own process
         self.doomed = self.mpi = False
+        self.changed_before_import: list[str] | None = None  # variables; known once it imports what is preloaded
         self.bytes = 0  # that passed between us, which are no sign of the rank's progress
         self.threads: list[Thread] | None = None  # the answer to `ask_for_stacks`
         self.collective: Collective | None = None
@@ -154,6 +155,8 @@ class Insight:
         elif kind == "raised":
             self._seen[pid] |= said["uncaught"]
             self._link.send(load(m.Raised, {**said, "rank": self._rank, "frames": []})._replace(frames=frames))
+        elif kind == "importing" and pid == self.pid:
+            self.changed_before_import = said["changed"]
         elif kind == "left":
             self._link.send(m.Left(self._rank, said["at"], frames))
         elif kind == "exiting":

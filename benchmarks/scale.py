@@ -1,0 +1,120 @@
+"""What the controller costs as nodes are added, with 8 ranks on each.
+
+    python benchmarks/scale.py [--real 8,64,256] [--simulated 102,1024,4096] [--plot docs/scale.svg]
+
+Real agents all run on this machine, behind a stand-in for ssh that runs its command here. Simulated ones are in
+tests/lab/simulated.py. The controller starts with a soft limit of 1,024 descriptors.
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent / "tests"
+sys.path[:0] = [str(TESTS), str(TESTS / "unit")]
+
+from harness import Bench, wait_until  # noqa: E402
+from lab.simulated import RANKS, Swarm  # noqa: E402
+
+LIMITED = ["sh", "-c", 'ulimit -Sn 1024; exec "$@"', "sh"]
+COLUMNS = ("To start (s)", "CPU to start (s)", "Peak memory (MB)", "To the verdict (s)")
+
+
+def cpu(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13])) / 100
+
+
+def finish(job):
+    """Returns the controller's peak memory in MB."""
+    peak = 0
+    while job.process.poll() is None:
+        with contextlib.suppress(OSError, IndexError):
+            peak = int(Path(f"/proc/{job.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        time.sleep(0.005)
+    return peak
+
+
+def simulated(bench, nodes):
+    with contextlib.closing(Swarm(nodes)) as swarm:
+        job = bench.start(*swarm.flags, "sleep", 1000, prefix=LIMITED)
+        swarm.wait_for_the_door(lambda: job.process.poll() is None)
+        began, before = time.monotonic(), cpu(job.pid)
+        swarm.join()
+        to_start, used = time.monotonic() - began, cpu(job.pid) - before
+        swarm.loop.run_until(lambda: False, 10)
+        began, culprit = time.monotonic(), swarm.crash(nodes // 2)
+        swarm.wait(lambda: swarm.outcomes)
+        to_verdict = time.monotonic() - began
+        swarm.wait(lambda: len(swarm.outcomes) == nodes - 1)
+    peak = finish(job)
+    assert job.report["cause"]["rank"] == culprit, job.err[-2000:]
+    return to_start, used, peak, to_verdict
+
+
+def real(bench, nodes):
+    ssh = bench.folder / "ssh"
+    ssh.write_text('#!/bin/sh\nfor last; do :; done\nexec sh -c "$last"\n')
+    ssh.chmod(0o755)
+    began, flags = time.monotonic(), ["-H", f"n[1-{nodes}]:{RANKS}", "--network", "lo", "--start-timeout", 900]
+    rank = ["sh", "-c", 'echo "ready $$"; exec sleep 1000']
+    job = bench.start(*flags, *rank, prefix=LIMITED, env={"PATH": f"{bench.folder}:{os.defpath}"})
+    wait_until(lambda: time.sleep(0.2) or job.out.count("ready") == nodes * RANKS or job.process.poll(), job.__str__)
+    to_start, used = time.monotonic() - began, cpu(job.pid)
+    label, _, pid = job.out.splitlines()[-1].split()
+    began = time.time()
+    os.kill(int(pid), signal.SIGKILL)
+    peak = finish(job)
+    assert job.report["cause"]["summary"].startswith(label[:-1]), job.err[-2000:]
+    return to_start, used, peak, job.report["ended"] - began
+
+
+def plot(results):
+    """Logarithmic on both axes, where a cost that grows with the nodes runs parallel to the dashed line."""
+    parts = ['<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 290" font-family="sans-serif" font-size="12">']
+    parts.append('<rect width="720" height="290" fill="#fff"/>')
+    for left, column, lowest in ((50, 1, -1), (410, 2, 1)):
+
+        def point(nodes, value, left=left, lowest=lowest):
+            return left + 280 * math.log(nodes / 8, 512), 240 - 100 * (math.log10(value) - lowest)
+
+        parts.append(f'<text x="{left}" y="20" font-weight="bold">{COLUMNS[column]}</text>')
+        for value in (10.0**power for power in range(lowest, lowest + 3)):
+            x, y = point(8, value)
+            parts.append(f'<path d="M{x} {y:.0f}h280" stroke="#ddd"/>')
+            parts.append(f'<text x="{x - 8}" y="{y + 4:.0f}" text-anchor="end">{value:g}</text>')
+        parts += [f'<text x="{point(n, 1)[0]:.0f}" y="258" text-anchor="middle">{n}</text>' for n in (8, 64, 512, 4096)]
+        ends = (*point(41, 10.0**lowest), *point(4096, 10.0 ** (lowest + 2)))
+        parts.append('<path d="M{:.0f} {:.0f}L{:.0f} {:.0f}" stroke="#999" stroke-dasharray="4"/>'.format(*ends))
+        for place, (kind, colour) in enumerate((("real", "#2563eb"), ("simulated", "#c2410c"))):
+            points = [point(nodes, row[column]) for (each, nodes), row in results.items() if each == kind]
+            listed = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
+            parts.append(f'<polyline points="{listed}" fill="none" stroke="{colour}" stroke-width="2"/>')
+            parts += [f'<circle cx="{x:.0f}" cy="{y:.0f}" r="3" fill="{colour}"/>' for x, y in points]
+            parts.append(f'<text x="{left + 110 * place}" y="280" fill="{colour}">{kind} nodes</text>')
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--real", default="8,64,256")
+    parser.add_argument("--simulated", default="102,1024,4096")
+    parser.add_argument("--plot", type=Path)
+    options, results = parser.parse_args(), {}
+    print(f"| Nodes | {' | '.join(COLUMNS)} |\n|---{'|---' * len(COLUMNS)}|")
+    for kind, measure in (("real", real), ("simulated", simulated)):
+        for nodes in map(int, filter(None, getattr(options, kind).split(","))):
+            with tempfile.TemporaryDirectory() as folder, contextlib.closing(Bench(Path(folder))) as bench:
+                results[kind, nodes] = row = measure(bench, nodes)
+            print(f"| {nodes:,} {kind} | {' | '.join(f'{value:.3g}' for value in row)} |", flush=True)
+    if options.plot:
+        options.plot.write_text(plot(results))
+
+
+if __name__ == "__main__":
+    main()

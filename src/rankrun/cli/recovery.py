@@ -1,0 +1,68 @@
+"""The options for restarts, spare nodes and a varying number of nodes."""
+
+from __future__ import annotations
+
+from rankrun import text
+from rankrun.cli import values
+from rankrun.cli.arguments import Choices
+from rankrun.cluster import hosts
+from rankrun.cluster.hosts import MOST_HOSTS
+from rankrun.errors import UsageError
+from rankrun.spec import Host, Recovery, Rendezvous
+
+_BY_RANKS = ("host-discovery-script", "min-np", "max-np")
+
+
+def least_nodes(choices: Choices) -> int | None:
+    given = choices.get("nnodes")
+    return given.least if isinstance(given, values.NodeRange) else given
+
+
+def is_elastic(choices: Choices) -> bool:
+    return least_nodes(choices) != choices.get("nnodes") or any(name in choices for name in _BY_RANKS)
+
+
+def discovery(choices: Choices) -> Recovery:
+    excluded = hosts.parse(choices.get("exclude", []), choices.origin("exclude"))
+    return Recovery(discovery=choices.get("host-discovery-script", ""), excluded=excluded)
+
+
+def build(choices: Choices, listed: list[Host], meeting: Rendezvous | None, task_per_rank: bool) -> Recovery:
+    spare, elastic = choices.get("spare", 0), is_elastic(choices)
+    found = discovery(choices) if "host-discovery-script" in choices else Recovery()
+    if task_per_rank and (spare or elastic):
+        raise UsageError("spare nodes and a range of nodes need one task on each. Add --ntasks-per-node=1 to srun.")
+    total = meeting.nodes if meeting else MOST_HOSTS if found.discovery else len(listed) or 1
+    most = min(total - spare, choices.get("nnodes", total))
+    least = (least_nodes(choices) or 1) if elastic else most
+    if not 0 < least <= most:
+        raise UsageError(
+            f"there {'is' if total == 1 else 'are'} only {text.count(total, 'node')}, and the job needs"
+            f" {max(1, least)}{f' besides --spare {spare}' * bool(spare)}. List more hosts, or ask for fewer."
+        )
+    recovery = found._replace(
+        max_restarts=choices.get("max-restarts", spare),
+        spare=spare,
+        elastic=elastic,
+        least_nodes=least,
+        most_nodes=most,
+        last_call=choices.get("last-call", found.last_call),
+        preload=choices.get("preload", []),
+    )
+    if recovery.preload and (choices.get("no-hook") or not recovery.active):
+        if choices.given["preload"].source == "flag":
+            way_out = "Leave --no-hook out" if recovery.active else "Add --max-restarts N"
+            raise UsageError(f"--preload readies the ranks of a next attempt, through rankrun's hook. {way_out}.")
+        recovery = recovery._replace(preload=[])
+    return _with_ranks(recovery, choices) if elastic else recovery
+
+
+def _with_ranks(recovery: Recovery, choices: Choices) -> Recovery:
+    """As in horovodrun, -np is the number to start with, and each bound that is left out is -np too."""
+    np = choices.get("np")
+    if not any(name in choices for name in _BY_RANKS):
+        return recovery._replace(most_ranks=np)
+    least, most = choices.get("min-np", np or 1), choices.get("max-np", np)
+    if not least <= (np or least) <= (most or np or least):
+        raise UsageError("--min-np, -np and --max-np must rise in that order, or be equal. Change one of them.")
+    return recovery._replace(least_ranks=least, first_ranks=np or least, most_ranks=most)

@@ -1,0 +1,51 @@
+"""horovodrun's host discovery script, which prints the hosts that there are now."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import subprocess
+import threading
+import time
+from typing import Callable
+
+from rankrun.cluster import hostfile, hosts
+from rankrun.errors import UsageError
+from rankrun.reactor.loop import Loop
+from rankrun.spec import Host, Recovery
+
+_INTERVAL, _PATIENCE = 1.0, 30.0
+
+
+def ask(recovery: Recovery) -> list[Host]:
+    script = recovery.discovery
+    try:
+        argv = [os.path.abspath(script)] if os.path.isfile(script) else shlex.split(script)
+        done = subprocess.run(
+            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, start_new_session=True
+        )
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"cannot run {script}: {getattr(error, 'strerror', None) or error}. Try it by hand.") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UsageError(f"{script} exited with status {done.returncode}: {said or 'it said nothing'}. Try it by hand.")
+    listed = hostfile.parse(done.stdout.decode("utf-8-sig", errors="replace"), script, may_be_empty=True)
+    return hosts.without(listed, recovery.excluded)[0]
+
+
+class Discovery:
+    """Asks again and again, from a thread. A failure leaves the hosts as they were."""
+
+    def __init__(
+        self, loop: Loop, recovery: Recovery, on_hosts: Callable[[list[Host]], object], warn: Callable[[str], object]
+    ) -> None:
+        def keep_asking() -> None:
+            while True:
+                time.sleep(_INTERVAL)
+                try:
+                    loop.post(functools.partial(on_hosts, ask(recovery)))
+                except UsageError as error:
+                    loop.post(functools.partial(warn, f"{error} The hosts stay as they were."))
+
+        threading.Thread(target=keep_asking, daemon=True).start()

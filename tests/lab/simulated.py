@@ -1,0 +1,163 @@
+"""Thousands of nodes in one process, which join a real controller over loopback and speak the real protocol.
+
+Each reports the facts of an 8-GPU RoCE machine, and pretends to run 8 ranks. The controller's own node is real.
+"""
+
+import contextlib
+import socket
+import time
+
+from machines import gpu_node
+
+from rankrun.agent.spawn import raise_limits
+from rankrun.cli import arguments, jobspec
+from rankrun.reactor.link import Link
+from rankrun.reactor.loop import Loop
+from rankrun.wire import messages as m
+from rankrun.wire.evidence import Frame, Sample
+from rankrun.wire.facts import Address, Route, Survey
+
+RANKS = 8
+ECHO = ["RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"]
+_DIALS_AT_ONCE = 200
+
+
+def address(number):
+    return f"127.1.{number // 250}.{number % 250 + 1}"
+
+
+class Swarm:
+    def __init__(self, nodes):
+        raise_limits()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.flags = ["--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{self.port}"]
+        self.flags = [*map(str, self.flags), "--nproc-per-node", str(RANKS), "--network", "127.0.0.0/8"]
+        self.loop, self.size, self.nodes = Loop(), nodes, []
+        self.welcomed = self.started = 0
+        self.outcomes = []
+        self.facts = gpu_node()
+        # The controller's own agent really tests its route to the next node.
+        self.beacon = socket.create_server((address(1), 0))
+        self.loop.on_readable(self.beacon.fileno(), self._answer)
+
+    def wait_for_the_door(self, alive):
+        while alive():
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            time.sleep(0.02)
+        raise AssertionError("the controller has ended")
+
+    def join(self, more_flags=(), patience=300):
+        self.spec, _ = jobspec.build(*arguments.scan([*self.flags, *map(str, more_flags), "true"]), {})
+        for number in range(1, self.size):
+            self.nodes.append(Node(self, number))
+            self.wait(lambda: len(self.nodes) - self.welcomed < _DIALS_AT_ONCE, patience)
+        self.wait(lambda: self.started == len(self.nodes) or self.outcomes, patience)
+        assert not self.outcomes, self.outcomes[0].text
+
+    def wait(self, condition, patience=300):
+        assert self.loop.run_until(condition, patience), "waited in vain"
+
+    def crash(self, number):
+        """That node's first rank raises, and then every other rank loses its connection."""
+        culprit = self.nodes[number - 1]
+        rank, frames = min(culprit.running), [Frame("/job/train.py", 88, "step")]
+        culprit.link.send(m.Raised(rank, time.monotonic(), True, "ValueError", "bad batch", "Traceback", frames, 1))
+        culprit.link.send(m.Doomed(rank))
+        culprit.exit([rank], 1)
+        for node in self.nodes:
+            node.exit(sorted(node.running), 1, last_lines=ECHO)
+        return rank
+
+    def close(self):
+        for node in self.nodes:
+            node.link.close()
+        self.beacon.close()
+
+    def _answer(self):
+        with self.beacon.accept()[0] as caller:
+            caller.send(self.nodes[0].word.encode())
+
+
+class Node:
+    def __init__(self, swarm, number):
+        self.swarm, self.number, self.running, self.word, self.timer = swarm, number, set(), "", None
+        self.welcomed = False
+        self.dial()
+
+    def dial(self):
+        connection = socket.socket()
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setblocking(False)
+        connection.connect_ex(("127.0.0.1", self.swarm.port))
+        fd = connection.detach()
+        self.link = Link(self.swarm.loop, fd, fd)
+        self.link.on_packet = lambda packet: getattr(self, f"on_{type(packet).__name__.lower()}", id)(packet)
+        self.link.on_close = lambda _: self.welcomed or self.swarm.loop.after(0.1, self.dial)
+        link = self.link  # a connection that overflowed the listen queue can look open for ever
+        self.swarm.loop.after(10, lambda: self.welcomed or link.fail("no answer"))
+
+    def exit(self, ranks, code, **fields):
+        for rank in ranks:
+            self.running.remove(rank)
+            self.link.send(m.Exited(rank, code, time.monotonic(), **fields))
+
+    def sample(self):
+        step = int(time.monotonic() * 10)
+        samples = [
+            Sample(rank, "R", step / 10, 1 << 33, 0, 90, True, collectives=step, completed=step)
+            for rank in self.running
+        ]
+        self.link.send(m.Sampled(time.monotonic(), 0, samples))
+
+    def on_challenge(self, _):
+        spec = self.swarm.spec
+        self.link.send(
+            m.Join("", None, "none", self.swarm.size, None, f"s{self.number}", spec.node, spec.job_options())
+        )
+
+    def on_refused(self, refusal):
+        raise AssertionError(refusal.reason)
+
+    def on_welcome(self, _):
+        self.welcomed = True
+        self.swarm.welcomed += 1
+
+    def on_ping(self, ping):
+        self.link.send(m.Pong(ping.sent, time.monotonic(), time.time()))
+
+    def on_prepare(self, order):
+        self.word, own = order.beacon, [Address("eth0", address(self.number), 8)]
+        port = self.swarm.beacon.getsockname()[1]
+        self.link.send(
+            m.Prepared(self.swarm.facts._replace(hostname=f"s{self.number}", addresses=own, beacon_port=port))
+        )
+
+    def on_explore(self, order):
+        routes = [
+            Route(target.node, each, address(self.number)) for target in order.targets for each in target.addresses
+        ]
+        self.link.send(m.Explored(Survey(routes, list(range(20000, 20000 + order.ports)))))
+
+    def on_start(self, order):
+        self.running = {entry.rank for entry in order.ranks}
+        self.link.send(m.Started(sorted(self.running)))
+        for rank in self.running:
+            self.link.send(m.Output(rank, m.STDOUT, m.LINES, b"step 1\n"))
+        self.timer = self.timer or self.swarm.loop.every(order.sample_interval, self.sample)
+        self.swarm.started += 1
+
+    def on_inspect(self, order):
+        self.link.send(m.Inspected(order.request, []))
+
+    def on_stop(self, order):
+        self.exit(sorted(self.running), -order.signal, stopped=True)
+        self.link.send(m.Stopped())
+
+    def on_finish(self, _):
+        self.link.send(m.Finished([]))
+
+    def on_outcome(self, outcome):
+        self.swarm.outcomes.append(outcome)
+        self.link.close()
