@@ -11,6 +11,7 @@ import contextlib
 import math
 import os
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -46,8 +47,10 @@ def simulated(bench, nodes):
         swarm.wait_for_the_door(lambda: job.process.poll() is None)
         began, before = time.monotonic(), cpu(job.pid)
         swarm.join()
-        to_start, used = time.monotonic() - began, cpu(job.pid) - before
-        swarm.loop.run_until(lambda: False, 10)
+        to_start = time.monotonic() - began
+        wait_until(lambda: (job.directory / "plan.json").exists())  # which is written just after
+        used = cpu(job.pid) - before
+        swarm.loop.run_until(lambda: False, 6)
         began, culprit = time.monotonic(), swarm.crash(nodes // 2)
         swarm.wait(lambda: swarm.outcomes)
         to_verdict = time.monotonic() - began
@@ -104,13 +107,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--real", default="8,64,256")
     parser.add_argument("--simulated", default="102,1024,4096")
+    parser.add_argument("--repeats", type=int, default=3, help="of the simulated sizes")
     parser.add_argument("--plot", type=Path)
     options, results = parser.parse_args(), {}
     print(f"| Nodes | {' | '.join(COLUMNS)} |\n|---{'|---' * len(COLUMNS)}|")
     for kind, measure in (("real", real), ("simulated", simulated)):
         for nodes in map(int, filter(None, getattr(options, kind).split(","))):
-            with tempfile.TemporaryDirectory() as folder, contextlib.closing(Bench(Path(folder))) as bench:
-                results[kind, nodes] = row = measure(bench, nodes)
+            rows = []
+            for _ in range(options.repeats if kind == "simulated" else 1):
+                with tempfile.TemporaryDirectory() as folder, contextlib.closing(Bench(Path(folder))) as bench:
+                    rows.append(measure(bench, nodes))
+            results[kind, nodes] = row = [*map(statistics.median, zip(*rows))]
             print(f"| {nodes:,} {kind} | {' | '.join(f'{value:.3g}' for value in row)} |", flush=True)
     if options.plot:
         options.plot.write_text(plot(results))

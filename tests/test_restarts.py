@@ -6,6 +6,7 @@ import re
 import signal
 
 import pytest
+from faults import soak
 from harness import TRAIN, need_tools, wait_until
 from lab.host import children
 
@@ -227,3 +228,11 @@ def test_a_replacement_takes_its_node_rank_and_the_controllers_death_stops_all(b
 )
 def test_bad_options(bench, flags, words):
     assert words in bench.run(*flags.split(), "true", status=2).err
+
+
+def test_a_short_soak_ends_with_the_weights_of_an_undisturbed_run(bench, new_lab):
+    lab = new_lab()
+    soak.prepare(lab)
+    calm, disturbed = soak.soak(bench, lab, ["kill a rank", "cut a link", "hang a rank"])
+    assert calm == disturbed
+    wait_until(lambda: not soak.leftovers(lab), lambda: str(soak.leftovers(lab)))

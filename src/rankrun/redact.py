@@ -32,12 +32,15 @@ class Scrubber:
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
-        return _URL_PASSWORD.sub(HIDDEN, text)
+        return _URL_PASSWORD.sub(HIDDEN, text) if "://" in text else text
 
     def document(self, data: Any) -> Any:
         """Every string in a JSON value, since tracebacks and source lines quote all sorts."""
         if isinstance(data, dict):
-            return {key: each if key in _OUR_WORDS else self.document(each) for key, each in data.items()}
+            return {
+                key: each if key in _OUR_WORDS or not each or type(each) in (int, float) else self.document(each)
+                for key, each in data.items()
+            }
         if isinstance(data, list):
             return [self.document(each) for each in data]
         return self.text(data) if isinstance(data, str) else data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import signal
 from collections.abc import Iterable
@@ -43,6 +44,11 @@ def nodes(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(map(machine, names)))
     if len(distinct) <= 3:
         return ",".join(distinct)
+    return _folded(tuple(distinct))
+
+
+@functools.lru_cache(16)
+def _folded(distinct: tuple[str, ...]) -> str:
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     # To ClusterShell, the punctuation of an address means something else.

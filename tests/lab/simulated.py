@@ -16,14 +16,16 @@ from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
 from rankrun.wire.evidence import Frame, Sample
 from rankrun.wire.facts import Address, Route, Survey
+from rankrun.wire.framing import encode
 
 RANKS = 8
 ECHO = ["RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"]
 _DIALS_AT_ONCE = 200
+_NAME, _ADDRESS = b"s000000", b"127.1.100.100"
 
 
 def address(number):
-    return f"127.1.{number // 250}.{number % 250 + 1}"
+    return f"127.1.{100 + number // 100}.{100 + number % 100}"
 
 
 class Swarm:
@@ -36,10 +38,13 @@ class Swarm:
         self.loop, self.size, self.nodes = Loop(), nodes, []
         self.welcomed = self.started = 0
         self.outcomes = []
-        self.facts = gpu_node()
         # The controller's own agent really tests its route to the next node.
         self.beacon = socket.create_server((address(1), 0))
         self.loop.on_readable(self.beacon.fileno(), self._answer)
+        # Encoded once, so that the simulation takes little of the machine from the controller.
+        own = [Address("eth0", _ADDRESS.decode(), 8)]
+        facts = gpu_node(hostname=_NAME.decode(), addresses=own, beacon_port=self.beacon.getsockname()[1])
+        self.prepared = encode(m.Prepared(facts))
 
     def wait_for_the_door(self, alive):
         while alive():
@@ -103,6 +108,10 @@ class Node:
             self.running.remove(rank)
             self.link.send(m.Exited(rank, code, time.monotonic(), **fields))
 
+    def speak(self):
+        for rank in self.running:
+            self.link.send(m.Output(rank, m.STDOUT, m.LINES, b"step 1\n"))
+
     def sample(self):
         step = int(time.monotonic() * 10)
         samples = [
@@ -128,11 +137,8 @@ class Node:
         self.link.send(m.Pong(ping.sent, time.monotonic(), time.time()))
 
     def on_prepare(self, order):
-        self.word, own = order.beacon, [Address("eth0", address(self.number), 8)]
-        port = self.swarm.beacon.getsockname()[1]
-        self.link.send(
-            m.Prepared(self.swarm.facts._replace(hostname=f"s{self.number}", addresses=own, beacon_port=port))
-        )
+        self.word, frame = order.beacon, self.swarm.prepared.replace(_NAME, b"s%06d" % self.number)
+        self.link.write(frame.replace(_ADDRESS, address(self.number).encode()))
 
     def on_explore(self, order):
         routes = [
@@ -143,8 +149,7 @@ class Node:
     def on_start(self, order):
         self.running = {entry.rank for entry in order.ranks}
         self.link.send(m.Started(sorted(self.running)))
-        for rank in self.running:
-            self.link.send(m.Output(rank, m.STDOUT, m.LINES, b"step 1\n"))
+        self.swarm.loop.after(3, self.speak)  # real ranks take that long to import
         self.timer = self.timer or self.swarm.loop.every(order.sample_interval, self.sample)
         self.swarm.started += 1
 

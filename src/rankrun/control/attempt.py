@@ -18,7 +18,7 @@ from rankrun.diagnose import verdict
 from rankrun.plan.model import Plan
 from rankrun.record import layout
 from rankrun.wire import messages as m
-from rankrun.wire.codec import dump
+from rankrun.wire.codec import Dumped, dump
 from rankrun.wire.evidence import Stack
 from rankrun.wire.framing import Packet
 
@@ -53,13 +53,13 @@ class Attempt:
             self.trouble = True
             self.ordered |= kind in ("signal", "hang", "regroup")
 
-    def announce(self, words: str) -> None:
-        self._session.console.say(words)
-        self._fleet.broadcast(m.Notice(words), joined_only=True)
+    def announce(self, *lines: str) -> None:
+        for line in lines:
+            self._session.console.say(line)
+        self._fleet.broadcast(m.Notice("\nrankrun: ".join(lines)), joined_only=True)
 
     def start(self, plan: Plan, may_restart: bool) -> None:
-        session, document = self._session, plan.document()
-        session.recorder.store_plan(document)
+        session = self._session
         placement = {node.name: [node.ranks[0].rank, len(node.ranks)] for node in plan.nodes}
         directory, number = session.recorder.directory, session.recorder.attempt
         logs = directory and os.path.abspath(layout.attempt(directory, number))
@@ -70,22 +70,29 @@ class Attempt:
         more: dict[str, Any] = {"attempt": number, "last": not may_restart}
         more["preload"] = self._spec.recovery.preload * may_restart
         self._fleet.ping()  # while the nodes are idle, for a good reading of their clocks
-        shared = {**document, "findings": [], "addresses": [], "mpirun": []}
-        for node, stored in zip(plan.nodes, document["nodes"]):
+        for node in plan.nodes:
             ranks = self.ranks[node.name] = range(node.ranks[0].rank, node.ranks[-1].rank + 1)
             self.running.update(ranks)
             for rank in node.ranks:
                 session.add_rank(rank.rank, node.name, rank.local_rank)
             peer = self._fleet.peers[node.name]
             peer.link.send(orders.start(session, node, plan)._replace(**more))
-            if peer.joined:
-                peer.link.send(m.Planned({**shared, "nodes": [stored]}))
-            elif self._spec.stdin_rank in ranks:
+            if self._spec.stdin_rank in ranks and not peer.joined:
                 session.feed_stdin(peer.link)
         if plan.mpirun:
             self._mpi = MpiRelay(
                 session, self._fleet, plan, self.event, lambda: bool(self.running), lambda: self.trouble
             )
+        self._record(plan)
+
+    def _record(self, plan: Plan) -> None:
+        """Only once the ranks are on their way."""
+        document = plan.document()
+        self._session.recorder.store_plan(document)
+        shared = {**document, "findings": [], "addresses": [], "mpirun": []}
+        for stored in document["nodes"]:
+            if (peer := self._fleet.peers[stored["name"]]).keeps_records:
+                peer.link.send(m.Planned(Dumped(shared, nodes=[stored])))
 
     def see_through(self) -> None:
         assert self.watch
@@ -128,6 +135,7 @@ class Attempt:
         ranks = [rank for rank in self.ranks.pop(peer.name, ()) if rank in self.running]
         self.running.difference_update(ranks)
         if ranks:
+            self._session.recorder.log_path(ranks[0])
             self.event("lost", node=text.machine(peer.name), ranks=ranks, reason=reason)
 
     def _stop(self) -> None:
@@ -186,6 +194,5 @@ class Attempt:
             self.running.remove(packet.rank)
             self.watch.exited(packet.rank)
             self._written = max(self._written, packet.written)
-            log = self._session.recorder.log_path(packet.rank)
-            fields["log"] = log and os.path.abspath(log)
+            fields["log"] = self._session.recorder.log_path(packet.rank)
         self.event("exit" if isinstance(packet, m.Exited) else type(packet).__name__.lower(), **fields)

@@ -31,6 +31,7 @@ from rankrun.wire.framing import Packet
 _STRAYS = 2.5
 # Nodes often come in groups, and each change stops the job.
 _MORE_MAY_COME = 2.0
+_REMEMBERED = 10_000
 
 Preflight = Callable[[Session, Fleet, Plan, Callable[[], bool]], list[Finding]]
 
@@ -110,8 +111,7 @@ class Controller:
             directory = session.recorder.directory
             session.console.say(f"{summary}; logs in {directory}" if directory else summary)
             self._fleet.broadcast(m.Notice(summary), joined_only=True)
-        for finding in plan.findings:
-            self._say_once(findings.line(finding, len(plan.nodes)))
+        self._say_once(*(findings.line(finding, len(plan.nodes)) for finding in plan.findings))
         self._attempt.start(plan, self._policy.may_restart)
         self._desk.follow(self._attempt.watch)
         self._consider_growing()
@@ -230,10 +230,10 @@ class Controller:
     def _warn_once(self, words: str) -> None:
         self._say_once(f"warning: {words}")
 
-    def _say_once(self, words: str) -> None:
-        if words not in self._said and len(self._said) < 10_000:
-            self._said.add(words)
-            self._attempt.announce(words)
+    def _say_once(self, *lines: str) -> None:
+        if new := [line for line in lines if line not in self._said]:
+            self._said.update(new[: max(0, _REMEMBERED - len(self._said))])
+            self._attempt.announce(*new)
 
 
 def _outcome(result: verdict.Verdict) -> m.Outcome:

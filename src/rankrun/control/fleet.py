@@ -57,6 +57,7 @@ class Peer:
         self.clock = Clock()
         self.node_rank: int | None = None
         self.node = Node(name, Facts(name), slots, options)
+        self.keeps_records = False  # in a run directory of its own
         self.loss: Finding | None = None
 
     @property
@@ -82,7 +83,7 @@ class Fleet:
         peer.link.on_packet = lambda packet: self._receive(peer, packet)
         peer.link.on_close = lambda reason: self._closed(peer, reason)
         peer.link.send(m.Ping(time.monotonic()))
-        peer.link.send(m.Prepare(program, self._timeout, None if alone else peer.beacon, WATCHED))
+        peer.link.send(m.Prepare(program, self._timeout, None if alone else peer.beacon, WATCHED if program else []))
 
     def broadcast(self, message: m.Message, joined_only: bool = False) -> None:
         frame = encode(message)
@@ -131,6 +132,8 @@ class Fleet:
     def _receive(self, peer: Peer, packet: Packet) -> None:
         if isinstance(packet, m.Pong):
             peer.clock.read(packet)
+        elif isinstance(packet, m.Recording):
+            peer.keeps_records = True
         elif isinstance(packet, m.Prepared):
             self.on_prepared(peer, packet.facts)
         elif not isinstance(packet, m.Ping):

@@ -133,6 +133,8 @@ class Member:
             return
         if not self.run_id:
             self._session.recorder.open(welcome.run_id, controller=False)
+        if self._session.recorder.directory:
+            link.send(m.Recording())
         self._name, self.run_id, self.welcomed = welcome.name, welcome.run_id, True
         self._pulses = self._loop.every(pulse(self._spec.node_timeout), self._pulse)
 
@@ -223,7 +225,7 @@ class Member:
         if isinstance(packet, m.InputTaken):
             self._session.stdin_taken()
             return
-        if isinstance(packet, m.Output) and self._ranks:
+        if isinstance(packet, m.Output) and packet.rank in self._ranks:
             self._session.output(packet)
             if packet.form == m.DRAFT:
                 return

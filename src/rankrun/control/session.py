@@ -38,7 +38,6 @@ class Session:
 
     def add_rank(self, rank: int, node: str, local_rank: int) -> None:
         self.console.add_rank(rank, text.machine(node), local_rank)
-        self.recorder.add_rank(rank)
 
     def feed_stdin(self, link: Link) -> None:
         self.console.stdin_rank = self.spec.stdin_rank

@@ -108,7 +108,7 @@ def _exit(event: Event, memory: Memory) -> Failure | None:
     certain = number in _OWN_SIGNALS
     if event["stopped"] and not certain:
         return None
-    recorded = _recorded(event["error_file"])
+    recorded = _recorded(event["error_file"]) if event["error_file"] else []
     fresh = recorded or (lines[-25:] if event["quiet_for"] < _FRESH else [])
     what = f"exited with status {code}"
     failure = Failure(

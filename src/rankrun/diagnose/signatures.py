@@ -7,6 +7,7 @@ alone. The first match wins, so wrappers such as ncclSystemError take the class 
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -332,6 +333,7 @@ MPI_ABORTED = Signature("mpi.aborted", ECHO, "", _GONE)
 _NOISE = r"errno: 97|libnccl-net.*cannot open|NET/IB : No device found"
 
 
+@functools.lru_cache(256)  # thousands of ranks may say the same
 def recognise(said: str) -> Signature | None:
     said = "\n".join(line for line in said.splitlines() if not re.search(_NOISE, line))
     return next((entry for entry in CATALOGUE if said and re.search(entry.pattern, said, re.IGNORECASE)), None)

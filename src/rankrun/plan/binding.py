@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from rankrun import text
 from rankrun.plan import gpus
 from rankrun.plan.model import Setting
 from rankrun.plan.sheet import Sheet
 from rankrun.wire.facts import Core
+
+_last: list[Any] = [None, None]  # most nodes are like the one before
 
 
 def apply(sheet: Sheet, threads: int | None) -> int | None:
@@ -29,6 +32,27 @@ def apply(sheet: Sheet, threads: int | None) -> int | None:
     if mode == "auto" and (near is None or not _has_reason(sheet, cores)):
         return None
 
+    if _last[0] != (asked := (mode, cores, near, count)):
+        _last[:] = asked, _divide(*asked)
+    sets: list[str] = _last[1][0]
+    fewest: int = _last[1][1]
+
+    loaders = sheet.options.loader_workers
+    if mode == "auto" and fewest < max(2, (threads or 1) + loaders):
+        return None
+    if fewest < 1 or (loaders and fewest < 2):
+        message = "binding leaves a rank " + ("less than a core" if fewest < 1 else "and its loaders one core")
+        sheet.warn("bind.squeezed", message, "Use --bind none, or fewer ranks.")
+    for index, (rank, cpus) in enumerate(zip(sheet.ranks, sets)):
+        reason = f"near its GPU, on NUMA node {near[index]}" if near else f"--bind {mode}"
+        sheet.ranks[index] = rank._replace(
+            cpus=Setting(cpus, sheet.source("bind") if mode != "auto" else "derived", reason)
+        )
+    return max(1, fewest)
+
+
+def _divide(mode: str, cores: list[Core], near: list[int] | None, count: int) -> tuple[list[str], int]:
+    """Each rank's CPUs, and the fewest cores that one has for itself."""
     if mode == "core" and near is None:
         sets = _shares(cores, count)
     else:
@@ -37,20 +61,7 @@ def apply(sheet: Sheet, threads: int | None) -> int | None:
         sets = _within_homes(mode, cores, homes)
     sharers = Counter(tuple(core.cpus[0] for core in chosen) for chosen in sets)
     fewest = min(len(chosen) // ranks for chosen, ranks in sharers.items())
-
-    loaders = sheet.options.loader_workers
-    if mode == "auto" and fewest < max(2, (threads or 1) + loaders):
-        return None
-    if fewest < 1 or (loaders and fewest < 2):
-        message = "binding leaves a rank " + ("less than a core" if fewest < 1 else "and its loaders one core")
-        sheet.warn("bind.squeezed", message, "Use --bind none, or fewer ranks.")
-    for index, (rank, chosen) in enumerate(zip(sheet.ranks, sets)):
-        cpus = text.ranges(cpu for core in chosen for cpu in core.cpus)
-        reason = f"near its GPU, on NUMA node {near[index]}" if near else f"--bind {mode}"
-        sheet.ranks[index] = rank._replace(
-            cpus=Setting(cpus, sheet.source("bind") if mode != "auto" else "derived", reason)
-        )
-    return max(1, fewest)
+    return [text.ranges(cpu for core in chosen for cpu in core.cpus) for chosen in sets], fewest
 
 
 def _near_gpus(sheet: Sheet) -> list[int] | None:

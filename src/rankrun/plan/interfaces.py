@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 
 from rankrun.plan.model import Node
@@ -15,10 +16,13 @@ _MOST_CANDIDATES = 32
 
 def matches(address: Address, wanted: str) -> bool:
     """`wanted` is an interface, a subnet or an address."""
-    if wanted == address.interface:
-        return True
+    return wanted == address.interface or _is_within(address.ip, wanted)
+
+
+@functools.lru_cache(1 << 14)
+def _is_within(ip: str, wanted: str) -> bool:
     try:
-        return ipaddress.ip_address(address.ip) in ipaddress.ip_network(wanted, strict=False)
+        return ipaddress.ip_address(ip) in ipaddress.ip_network(wanted, strict=False)
     except ValueError:
         return False
 

@@ -80,11 +80,20 @@ class Plan(NamedTuple):
 
     def document(self) -> dict[str, Any]:
         """As it is stored and printed."""
-        document: dict[str, Any] = {"format": FORMAT, **dump(self)}
-        for node in document["nodes"]:
-            for name, setting in (*node["settings"].items(), *node["unset"].items()):
-                setting["value"] = redact.value(name, setting["value"])
-        return document
+        known: dict[tuple[str, Setting], dict[str, str]] = {}  # most settings are the same on all nodes
+
+        def shown(settings: dict[str, Setting]) -> dict[str, dict[str, str]]:
+            for pair in settings.items():
+                if pair not in known:
+                    known[pair] = {**pair[1]._asdict(), "value": redact.value(pair[0], pair[1].value)}
+            return {pair[0]: known[pair] for pair in settings.items()}
+
+        def of_node(node: NodePlan) -> dict[str, Any]:
+            ranks = [{**r._asdict(), "settings": shown(r.settings), "cpus": dump(r.cpus)} for r in node.ranks]
+            tables = {name: shown(getattr(node, name)) for name in ("settings", "unset", "limits")}
+            return {**node._asdict(), **tables, "ranks": ranks}
+
+        return {"format": FORMAT, **dump(self._replace(nodes=[])), "nodes": list(map(of_node, self.nodes))}
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

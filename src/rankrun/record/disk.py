@@ -92,8 +92,12 @@ class Disk:
 
 def _append(path: str, data: bytes) -> None:
     """Opened each time, since a large job has more logs than we may have descriptors."""
-    with open(path, "ab") as file:
-        file.write(data)
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        while data:
+            data = data[os.write(fd, data) :]
+    finally:
+        os.close(fd)
 
 
 def _replace(path: str, data: bytes) -> None:

@@ -54,7 +54,7 @@ class Recorder:
                 message = f"cannot write to {spec.log_dir} ({error.strerror}); the job goes on without logs."
                 self._warn_once("disk", f"{message} Choose another place with --log-dir.")
             return
-        self.directory = directory
+        self.directory, self._absolute = directory, os.path.abspath(directory)
         self._console.see_also = f"The output is kept in {directory}"
         if ours and os.path.basename(spec.log_dir) == ".rankrun":
             self._disk.replace(os.path.join(spec.log_dir, ".gitignore"), b"*\n")
@@ -98,21 +98,25 @@ class Recorder:
         if self.directory:
             self._disk.append(os.path.join(self.directory, name), _line(document))
 
-    def add_rank(self, rank: int) -> None:
-        if self.directory:
-            limit = self._spec.log_limit
-            message = f"rank {rank}'s log passed --log-limit ({text.size(limit)}); logs keep their head and their tail."
-            path = layout.log(self.directory, self.attempt, rank)
-            self._logs[rank] = RankLog(self._disk, path, limit, lambda: self._warn_once("limit", message))
-            self._disk.append(path, b"")
-
     def log_path(self, rank: int) -> str | None:
-        """The file that holds the rank's latest lines."""
-        return self._logs[rank].latest if rank in self._logs else None
+        """The file that holds the rank's latest lines, which is made now if the rank has said nothing."""
+        if not self.directory:
+            return None
+        if rank not in self._logs:
+            limit, path = self._spec.log_limit, layout.log(self._absolute, self.attempt, rank)
+            self._logs[rank] = RankLog(self._disk, path, limit, lambda: self._warn_of_limit(rank))
+            self._disk.append(path, b"")
+        return self._logs[rank].latest
 
     def output(self, output: Output) -> None:
-        if output.form != DRAFT and output.rank in self._logs:
+        if output.form != DRAFT and (output.rank in self._logs or self.log_path(output.rank)):
             self._logs[output.rank].write(output.stream, output.data)
+
+    def _warn_of_limit(self, rank: int) -> None:
+        limit = text.size(self._spec.log_limit)
+        self._warn_once(
+            "limit", f"rank {rank}'s log passed --log-limit ({limit}); logs keep their head and their tail."
+        )
 
     def flush(self) -> None:
         self._disk.flush()

@@ -9,23 +9,40 @@ Modules that define records must not postpone their annotations, and must spell 
 """
 
 import functools
+import json
 from typing import Any, Callable, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 _Loader = Callable[[Any], Any]
+_PLAIN = {str, int, float, bool, type(None)}
+_SHARED = {"Facts": ("cpus", "qos", "software", "system")}
 
 
 class Malformed(Exception):
     """Bytes or JSON that do not have the shape they should."""
 
 
+class Dumped(dict[str, Any]):
+    """A JSON object that is one already, and need not be walked again."""
+
+
 def dump(value: Any) -> Any:
+    # A large job's plan has a million plain values, so they are told apart without a call.
     if isinstance(value, (list, tuple)):
+        items = [item if type(item) in _PLAIN else dump(item) for item in value]
         fields = getattr(value, "_fields", None)
-        return [dump(item) for item in value] if fields is None else dict(zip(fields, map(dump, value)))
-    if isinstance(value, dict):
-        return {key: dump(item) for key, item in value.items()}
+        return items if fields is None else dict(zip(fields, items))
+    if isinstance(value, dict) and type(value) is not Dumped:
+        return {key: item if type(item) in _PLAIN else dump(item) for key, item in value.items()}
     return value
+
+
+def pack(value: Any) -> Any:
+    """As `dump`, for a link: what many nodes say alike goes as text, which the other end need not even parse again."""
+    data = dump(value)
+    for name in _SHARED.get(type(value).__name__, ()):
+        data[name] = json.dumps(data[name], separators=(",", ":"))
+    return data
 
 
 def load(kind: type[T], data: Any) -> T:
@@ -65,22 +82,49 @@ def _finite(data: Any) -> float:
     return float(data)
 
 
+def _remembering(loader: _Loader) -> _Loader:
+    """Most nodes report the same hardware. They then share one copy, which is checked once."""
+    last: list[Any] = [object(), None]
+
+    def load_or_reuse(data: Any) -> Any:
+        if data != last[0]:
+            try:
+                last[:] = data, loader(json.loads(data) if isinstance(data, str) else data)
+            except ValueError:
+                raise Malformed("expected JSON") from None
+        return last[1]
+
+    return load_or_reuse
+
+
 def _record_loader(kind: Any) -> _Loader:
-    fields = [(name, _loader(annotation)) for name, annotation in kind.__annotations__.items()]
+    shared, defaults, checked = _SHARED.get(kind.__name__, ()), kind._field_defaults, hasattr(kind, "is_valid")
+    fields = [
+        (
+            name,
+            each if each in (str, int, bool) else None,
+            _remembering(_loader(each)) if name in shared else _loader(each),
+        )
+        for name, each in kind.__annotations__.items()
+    ]
 
     def load_record(data: Any) -> Any:
         _expect(data, dict)
-        values = {}
-        for name, loader in fields:
-            if name in data:
+        values = []
+        for name, plain, loader in fields:
+            if name not in data:
+                if name not in defaults:
+                    raise Malformed(f"{name} is missing")
+                values.append(defaults[name])
+            elif type(value := data[name]) is plain:
+                values.append(value)
+            else:
                 try:
-                    values[name] = loader(data[name])
+                    values.append(loader(value))
                 except Malformed as error:
                     raise Malformed(f"{name}: {error}") from None
-            elif name not in kind._field_defaults:
-                raise Malformed(f"{name} is missing")
-        record = kind(**values)
-        if hasattr(record, "is_valid") and not record.is_valid():
+        record = tuple.__new__(kind, values)
+        if checked and not record.is_valid():
             raise Malformed(f"not a valid {kind.__name__}: {str(data)[:100]}")
         return record
 

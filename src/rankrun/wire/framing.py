@@ -8,7 +8,7 @@ import json
 import struct
 from typing import NamedTuple, Union, get_args
 
-from rankrun.wire.codec import Malformed, dump, load
+from rankrun.wire.codec import Malformed, load, pack
 from rankrun.wire.messages import DRAFT, LINES, SNAPSHOT, STDERR, STDOUT, Message, Output
 
 MAGIC = b"\xfeRR\x01"
@@ -17,6 +17,7 @@ MAX_FRAME = 32 << 20
 _HEADER = struct.Struct("!4sBI")
 _OUTPUT = struct.Struct("!IBB")
 _JSON, _BYTES = 0, 1
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _TYPES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
@@ -31,7 +32,9 @@ def encode(packet: Packet) -> bytes:
     if isinstance(packet, Output):
         head = _OUTPUT.pack(packet.rank, packet.stream, packet.form)
         return _HEADER.pack(MAGIC, _BYTES, len(head) + len(packet.data)) + head + packet.data
-    body = json.dumps([type(packet).__name__, dump(packet)], separators=(",", ":")).encode()
+    defaults = packet._field_defaults
+    fields = {name: pack(v) for name, v in zip(packet._fields, packet) if name not in defaults or v != defaults[name]}
+    body = _to_json([type(packet).__name__, fields]).encode()
     return _HEADER.pack(MAGIC, _JSON, len(body)) + body
 
 

@@ -362,6 +362,10 @@ class Notice(NamedTuple):
     text: str
 
 
+class Recording(NamedTuple):
+    """It does not share the controller's run directory, and wants its part of each plan."""
+
+
 class Planned(NamedTuple):
     plan: dict[str, Any]  # this node's part, for its run directory
 
@@ -377,5 +381,5 @@ Message = Union[
     Hello, Prepared, Explored, Started, InputTaken, Unheard, Warned,
     MpiLogin, MpiEnded, Sampled, Inspected, Raised, Left, Doomed, Exited, Stopped, Finished,
     Look, Looked, Serve, Serving, Measure, Measured, Execute, Executed, Clear, Cleared,
-    Challenge, Join, Welcome, Refused, Signalled, Notice, Planned, Outcome,
+    Challenge, Join, Welcome, Refused, Signalled, Notice, Recording, Planned, Outcome,
 ]  # fmt: skip
