@@ -120,6 +120,7 @@ class JobSpec(NamedTuple):
     hang_warning: float = 120.0  # 0: never
     hang_timeout: float = 0.0
     wiring: str = "auto"  # or the flag "mpi", "gloo" or "no-mpi"; or "mpi-if-needed"
+    horovod: str = "auto"  # or "builtin" or "installed"
     mpi_args: list[str] = []
     container: Container | None = None
     node_name: str = ""  # this node's, where the platform knows it by another than its hostname
@@ -147,6 +148,7 @@ class JobSpec(NamedTuple):
             "the command": self.command + " --check" * self.check_first,
             "-np": str(self.np or "unset"),
             "--mpi or --gloo": self.wiring,
+            "--horovod": self.horovod,
             "--max-restarts": str(self.recovery.max_restarts),
             "--spare": str(self.recovery.spare),
             "the least of --nnodes": str(self.recovery.least_nodes),

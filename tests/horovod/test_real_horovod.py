@@ -77,3 +77,15 @@ def test_a_failed_rank_is_blamed(bench, lab_for, build, flags):
     """)
     job = bench.run(*flags, "-H", "n1:2,n2:1", "python", script, env=using(build), on=lab["login"], status=1)
     assert job.report["cause"]["summary"].startswith("n2:2 raised ValueError: bad batch")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("program", ["torch_operations", "torch_training", "tensorflow_operations", "keras_training"])
+def test_the_built_in_one_gives_the_same_values(bench, program, ranks):
+    """Both in the one environment, so that the frameworks' own numbers are the same."""
+    command = ["-np", ranks, "python", ROOT / f"tests/horovod_programs/{program}.py"]
+    real = bench.run(*command, env=using("conda"))
+    builtin = bench.run("--horovod", "builtin", *command, *real.documents()[0], env=using("conda"))
+    assert "Horovod over MPI" in real.err and "built-in Horovod" in builtin.err
+    for theirs, ours in zip(real.documents(), builtin.documents(), strict=True):
+        assert ours == {case: pytest.approx(values, abs=1e-4) for case, values in theirs.items()}

@@ -188,3 +188,11 @@ def test_under_mpi_a_silent_exit_just_before_a_crash_is_its_echo(said, crash_at,
     start = event("start", 0, world_size=16, nodes={"n0": [0, 8], "n1": [8, 8]}, mpi=True)
     result = verdict.judge("run", [start, exited(1, 1, 14) | {"last_lines": said}, exited(9, crash_at, -11)])
     assert result.report["cause"]["rank"] == culprit
+
+
+def test_an_error_from_a_tf_function_is_headed_by_its_own_words():
+    message = 'in user code:\n\n    File "train.py", line 3, in step  *\n\n    ValueError: shapes differ\n'
+    frames = [Frame("/tmp/__autograph_generated_file8jx5.py", 97, "if_body"), Frame("/job/train.py", 9, "main")]
+    raised = m.Raised(3, 1, True, "ValueError", message, f"ValueError: {message}", frames, 1)
+    report = judge(event("raised", 1, node="n0") | dump(raised), event("doomed", 1, rank=3, node="n0")).report
+    assert report["cause"]["summary"] == "n0:3 raised ValueError: shapes differ, in main, train.py:9"

@@ -172,7 +172,7 @@ def test_doctor_has_no_error_for_what_setup_chooses(toolkit, capability):
     ("options", "id", "words"),
     [
         ({"tensorflow": "2.21", "horovod": ""}, "setup.cannot-build", "--tensorflow 2.15"),
-        ({"tensorflow": "", "horovod": "", "python": "3.12.1"}, "setup.no-version", "--python python3.11"),
+        ({"tensorflow": "", "horovod": "", "python": "3.12.1"}, "setup.cannot-build", "built-in one"),
         ({"torch": "2.13", "horovod": ""}, "setup.cannot-build", "cuda-toolkit-13-0"),
         ({"torch": "2.99"}, "setup.no-version", "2.99+cu"),
         ({"torch": "", "workshop": {"has_pip": False}}, "setup.needs-system", "sudo apt-get install python3-venv"),

@@ -1,4 +1,4 @@
-"""horovodrun's flags, the plan for an installed Horovod, and its store. tests/horovod has the real one."""
+"""horovodrun's flags, the plan for either Horovod, and the Gloo store. tests/horovod has the real one."""
 
 import http.client
 import os
@@ -14,7 +14,7 @@ from rankrun.agent.horovod_store import Entries, Store
 from rankrun.agent.probes import elf
 from rankrun.errors import UsageError
 from rankrun.reactor.loop import Loop
-from rankrun.wire.facts import HorovodBuild, Mpirun, Uses
+from rankrun.wire.facts import Build, HorovodBuild, Mpirun, Uses
 
 MPIRUN = Mpirun("/usr/bin/mpirun", "openmpi", 4)
 
@@ -120,3 +120,26 @@ def test_a_damaged_binary_is_no_error(changes):
         copy.write(content)
         linkage = elf.read(f"/proc/self/fd/{copy.fileno()}")
     assert changes or linkage.needs("libc.") == "libc.so.6"
+
+
+WITH_TORCH = software(python="3.11.7", builds={"torch": Build("2.13.0")})
+WITHOUT = laptop(software=WITH_TORCH, uses=Uses("", True))
+WITH = WITHOUT._replace(software=WITH_TORCH._replace(horovod=HorovodBuild("0.28.1", True, "", None)))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "flags", "chosen", "findings"),
+    [
+        ([WITHOUT] * 2, "", "builtin", []),
+        ([WITHOUT] * 2, "--gloo", "builtin", []),
+        ([WITHOUT._replace(uses=Uses())] * 2, "", None, []),
+        ([WITHOUT._replace(software=software(python="3.11.7"))], "", "builtin", ["horovod.no-torch"]),
+        ([WITHOUT], "--horovod installed", "installed", ["horovod.not-built"]),
+        ([WITHOUT, WITH], "", "installed", ["horovod.not-built"]),
+        ([WITHOUT, WITH], "--horovod builtin", "builtin", []),
+    ],
+)
+def test_the_built_in_one_is_chosen_for_all_nodes_or_for_none(nodes, flags, chosen, findings):
+    planned = Planned(*nodes, flags=flags)
+    assert (planned.env().get("RANKRUN_HOROVOD"), planned.ids) == (chosen, findings)
+    assert chosen != "builtin" or not planned.plan.wiring

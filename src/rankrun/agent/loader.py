@@ -11,17 +11,17 @@ class MemoryImporter:
     """Imports from source text, keyed by path ("rankrun/agent/main.py"). Nothing is written to the node's disks."""
 
     def __init__(self, sources: dict[str, str]) -> None:
-        self._sources = sources
+        self.sources = sources
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         stem = name.replace(".", "/")
         for origin, is_package in ((stem + ".py", False), (stem + "/__init__.py", True)):
-            if origin in self._sources:
+            if origin in self.sources:
                 return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
         return None
 
     def get_source(self, name: str) -> str:
-        return self._sources[name.replace(".", "/") + ".py"]
+        return self.sources[name.replace(".", "/") + ".py"]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -29,7 +29,7 @@ class MemoryImporter:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ and module.__spec__.origin
         origin = module.__spec__.origin
-        exec(compile(self._sources[origin], f"<{origin}>", "exec", dont_inherit=True), module.__dict__)
+        exec(compile(self.sources[origin], f"<{origin}>", "exec", dont_inherit=True), module.__dict__)
 
 
 def boot(size: int) -> None:

@@ -7,7 +7,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from rankrun.agent import commands, hook, preload, processes
+from rankrun.agent import builtin_horovod, commands, hook, preload, processes
 from rankrun.agent.capture import Capture
 from rankrun.agent.piped import Wanted, start_piped
 from rankrun.agent.preload import Preloader
@@ -57,6 +57,8 @@ class Supervisor:
         env = {name: value for name, value in program.env.items() if name not in order.unset}
         program = program._replace(env=env)
         self.observer = Observer(self._loop, self._link, self._running.values(), program, order)
+        if self._scratch:
+            env = builtin_horovod.install(self._scratch, env, order.env.get("RANKRUN_HOROVOD") == "builtin")
         if order.hook and self._scratch:
             self._hook_folder = os.path.join(self._scratch, "hook")
             env = hook.install(self._hook_folder, env)

@@ -20,6 +20,7 @@ from rankrun.wire.options import NodeOptions, Variable
 # Options that go to a JobSpec field of the same meaning, when given.
 _PLAIN = {
     "np": "np",
+    "horovod": "horovod",
     "stdin": "stdin_rank",
     "log-limit": "log_limit",
     "rdzv-id": "job_id",

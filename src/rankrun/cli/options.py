@@ -57,6 +57,8 @@ GROUPS = {
         _switch("--mpi", "wire the ranks up with mpirun, for programs that use MPI"),
         Option("--mpi-args", "ARGS", shlex.split, "more arguments for that mpirun; with --mpi=TYPE, srun is used"),
         _switch("--no-mpi", "start no MPI, even for a program that seems to need it"),
+        Option("--horovod", "WHICH", v.choice("auto", "builtin", "installed"),
+               "builtin or installed (default: builtin if none is installed)"),
         _switch("--check", "first prove the network briefly, as rankrun check does"),
         Option("--stdin", "RANK", v.rank_or_none, "the rank that gets standard input, or none (default: 0)"),
     ],

@@ -111,8 +111,9 @@ def main(words: list[str]) -> int:
 
 
 def _wish(choices: Choices) -> Wish:
-    if "mpi" in choices and choices.given["mpi"].source != "flag":  # that is run's switch of the same name
-        del choices.given["mpi"]
+    for name in ("mpi", "horovod"):  # from a file, these are run's options of the same names
+        if name in choices and choices.given[name].source != "flag":
+            del choices.given[name]
     asked = {name: choices.given.pop(name).value for name in _PARTS if name in choices}
     if not asked:
         raise UsageError("say what to set up: --torch, --tensorflow, --mpi or --horovod. See rankrun setup --help.")

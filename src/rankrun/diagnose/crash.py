@@ -180,7 +180,7 @@ def _left(history: History, leavers: dict[int, Event], first: Failure, quoted: C
     exited = all(
         r in history.exits and not history.exits[r]["code"] and not history.exits[r]["stopped"] for r in leavers
     )
-    did = "exited with status 0" if exited else "closed the process group"
+    did = "exited with status 0" if exited else "closed the process group" if event["frames"] else "exited"
     needed = f"{history.label(first.rank)} still needed it" + (f", in {first.frame.place}" if first.frame else "")
     remedy = _SAME_STEPS
     if len(leavers) > 1:

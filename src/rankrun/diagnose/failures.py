@@ -91,7 +91,10 @@ def _exception(event: Event, exited: Event | None, memory: Memory) -> Failure:
         signature = (
             signatures.recognise("\n".join(line for line in exited["last_lines"] if "us error" in line)) or signature
         )
-    headline = ": ".join(filter(None, (event["type"], event["message"].strip().partition("\n")[0][:200])))
+    said = event["message"].strip().splitlines() or [""]
+    # tf.function puts a traceback first.
+    gist = said[-1].strip().removeprefix(f"{event['type']}: ") if said[0] == "in user code:" else said[0]
+    headline = ": ".join(filter(None, (event["type"], gist[:200])))
     kind, what = (
         ("exit", f"exited with status {code}") if event["type"] == "SystemExit" else ("exception", f"raised {headline}")
     )

@@ -36,7 +36,7 @@ CATALOGUE = (
     Signature(
         "c10d.missing-ranks", TIMEOUT, r"waiting for clients\.|store based barrier|wait timeout after \d+ms", _LATE
     ),
-    Signature("horovod.stall", TIMEOUT, r"One or more tensors were submitted to be", _LATE),
+    Signature("horovod.stall", TIMEOUT, r"One or more tensors were submitted to be|Horovod has stalled", _LATE),
     Signature(
         "gloo.peer-closed",
         ECHO,
@@ -62,6 +62,13 @@ CATALOGUE = (
     ),
     Signature("jax.peer-gone", ECHO, r"another task died|detected fatal errors.*coordinat", _GONE),
     Signature("cuda.absurd-allocation", ECHO, r"more than 1EB", "it read garbage from a failed collective"),
+    Signature(
+        "horovod.missing",
+        ROOT,
+        r"No module named 'horovod'",
+        "Horovod is not installed, and the built-in one was not asked for",
+        "Pass --horovod builtin.",
+    ),
     Signature(
         "cuda.out-of-memory",
         ROOT,

@@ -9,7 +9,7 @@ from rankrun import errors, text
 from rankrun.diagnose.cause import Cause
 from rankrun.wire.evidence import Frame, Stack, own_frame
 
-_MOST_GROUPS = 6
+_MOST_GROUPS, _MOST_TENSORS = 6, 4
 
 
 class Group(NamedTuple):
@@ -111,7 +111,8 @@ def stall(stacks: list[Stack], finished: list[int], nodes: Mapping[int, str]) ->
     for thread in example.threads[1:] if example and odd else ():  # the other half of a deadlock
         if (frame := own_frame(thread.frames)) and not frame.in_library:
             evidence.append(f"thread {thread.name} is in {frame.place}")
-    cause = Cause("hang", summary, errors.HANG, evidence=evidence, log_of=example and example.rank)
+    cause = Cause("hang", summary, errors.HANG, notes=_missing(stacks, nodes), evidence=evidence)
+    cause = cause._replace(log_of=example and example.rank)
     if odd:
         [rank] = odd.ranks
         frame = own_frame(odd.stack.frames) if odd.stack else None
@@ -120,7 +121,25 @@ def stall(stacks: list[Stack], finished: list[int], nodes: Mapping[int, str]) ->
         alike = len(groups) == 1
         remedy = "All entered the same call: suspect the network, or unequal sizes." if alike else _SAME_ORDER
         cause = cause._replace(remedy=remedy)
-    return cause._replace(notes=["The stacks do not single out one rank."])
+    return cause._replace(notes=[*cause.notes, "The stacks do not single out one rank."])
+
+
+def _missing(stacks: list[Stack], nodes: Mapping[int, str]) -> list[str]:
+    """Which of Horovod's tensors wait for which ranks. One that has joined holds none up."""
+    holders: dict[tuple[str, tuple[int, ...]], set[int]] = {}
+    for stack in stacks:
+        for tensor in sorted(stack.tensors, key=lambda tensor: not tensor.awaited):
+            holders.setdefault((tensor.name, tuple(tensor.members)), set()).add(stack.rank)
+    joined = holders.pop(("<join>", ()), set())
+    notes = []
+    for (name, members), ranks in holders.items():
+        if absent := set(members or nodes) - ranks - joined:
+            notes.append(
+                f"Horovod's {name!r} was submitted by {text.ranks(ranks)}, and is missing from {text.ranks(absent)}."
+            )
+        if len(notes) > _MOST_TENSORS:
+            return [*notes[:-1], "More tensors are missing."]
+    return notes
 
 
 _SAME_ORDER = "Every rank must call the same collectives in the same order: look for a branch that depends on the rank."

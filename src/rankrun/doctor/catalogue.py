@@ -83,6 +83,7 @@ SECTIONS = {
         ),
         ("roce.dscp-as-class roce.bad-class", "`NCCL_IB_TC` looks like a DSCP, or is no class at all"),
         ("nccl.retired-variable", "NCCL no longer reads it"),
+        ("horovod.no-torch", "The built-in Horovod is to be used, and PyTorch is not installed"),
         ("horovod.unchecked", "With `--no-hook`, nothing would notice Horovod's ranks training alone"),
         ("torchrun.unsupported", "A variable asks for torchrun's file timer or health check"),
     ],

@@ -38,6 +38,8 @@ def traits(node: Node, inventory: Inventory | None) -> dict[str, str]:
         parts = " and ".join(["Gloo"] * build.gloo + [_FAMILIES.get(_family(build.mpi), "MPI")] * bool(build.mpi))
         against = ", ".join(f"{NAMES[name]} {v}" for name, v in inventory.horovod_against.items() if name in NAMES)
         found["Horovod"] = f"{build.version} with {parts}" + f", against {against}" * bool(against)
+    elif node.facts.uses and node.facts.uses.horovod and not found.get("Horovod"):
+        found["Horovod"] = "rankrun's built-in one"
     return found
 
 
@@ -61,6 +63,7 @@ def of_imports(node: Node, imports: list[Import]) -> Iterator[Finding]:
         build = builds.get(module)
         if error:
             fix = f"To see it all, run there: python -c 'import {module}'"
+            fix += "  # or run with --horovod builtin" * module.startswith("horovod")
             yield Finding("import.failed", "error", [node.name], f"import {module} failed: {error}", fix)
         elif seen is not None and seen < expected and build and (build.cuda or build.rocm):
             message = f"{NAMES[module]} can use {seen} of the {text.count(expected, 'visible GPU')}"
@@ -110,7 +113,7 @@ def _family(library: str) -> str:
 def _supply(library: Library) -> str:
     return {
         "mpi4py": "pip install --force-reinstall --no-cache-dir mpi4py",
-        "horovod": "rankrun setup --torch --mpi --horovod --apply",
+        "horovod": "rankrun setup --torch --mpi --horovod --apply  # or run with --horovod builtin",
         "jax": "pip install 'jax[cuda12]'",
         "CUDA": "Have the NVIDIA driver's libraries installed; in a container, start it with the GPUs.",
     }.get(library.user, f"rankrun setup --{library.user} --apply")
@@ -144,5 +147,5 @@ def _horovod(node: Node, inventory: Inventory) -> Iterator[Finding]:
         now = software.builds[name].version if name in software.builds else ""
         if now and numbers(now, 3) != numbers(then, 3):
             message = f"Horovod was built against {NAMES[name]} {then}, and {now} is installed now"
-            fix = f"rankrun setup --horovod --{name} {dotted(numbers(now, 3))} --apply"
+            fix = f"rankrun setup --horovod --{name} {dotted(numbers(now, 3))} --apply  # or run with --horovod builtin"
             yield Finding("horovod.stale", "error", [node.name], message, fix)

@@ -1,15 +1,41 @@
-"""The variables of an installed Horovod."""
+"""Which Horovod ranks get, and the variables of an installed one."""
 
 from __future__ import annotations
 
 from collections import Counter
 
 from rankrun.plan.sheet import Sheet
-from rankrun.wire.facts import Address, HorovodBuild
+from rankrun.wire.facts import Address, HorovodBuild, Software
+
+BUILTIN = "Or pass --horovod builtin, which needs no build."
 
 
 def build(sheet: Sheet) -> HorovodBuild | None:
     return sheet.facts.software.horovod if sheet.facts.software else None
+
+
+def choose_builtin(choice: str, sheets: list[Sheet]) -> bool:
+    """`choice` is the value of --horovod."""
+    installed = [
+        sheet for sheet in sheets if build(sheet) or "horovod" in (sheet.facts.software or Software()).packages
+    ]
+    known = all(sheet.facts.software and sheet.facts.software.python for sheet in sheets)
+    used = any(sheet.facts.uses and sheet.facts.uses.horovod for sheet in sheets)
+    builtin = choice == "builtin" or (choice == "auto" and used and known and not installed)
+    having = {sheet.name for sheet in installed}
+    for sheet in sheets:
+        software = sheet.facts.software or Software()
+        if builtin:
+            reason = "--horovod builtin" if choice == "builtin" else "the script imports Horovod, and none is installed"
+            sheet.set("RANKRUN_HOROVOD", "builtin", reason, "flag" if choice == "builtin" else "derived")
+            if software.python and "torch" not in software.builds:
+                message = "the built-in Horovod moves tensors with PyTorch, which is not installed"
+                sheet.warn("horovod.no-torch", message, "rankrun setup --torch --apply")
+        elif choice == "installed" or (installed and sheet.name not in having):  # the two cannot talk to each other
+            sheet.set("RANKRUN_HOROVOD", "installed", "the built-in one must not stand in for it")
+            if known and sheet.name not in having and (used or choice == "installed"):
+                sheet.refuse("horovod.not-built", "Horovod is not installed", f"Run rankrun setup --horovod. {BUILTIN}")
+    return builtin
 
 
 def over_mpi(sheets: list[Sheet]) -> str:
@@ -33,7 +59,9 @@ def _check_hostname(sheet: Sheet, address: Address, alone: bool) -> None:
     if found and at is not None and (not at or (Address("", at, 0).loopback and not alone)):
         message = f"Horovod's Gloo listens only at the hostname's address, and its hostname stands for {at or 'none'}"
         fix = "Use --mpi, or put" if found.mpi else "Put"
-        sheet.refuse("horovod.hostname", message, f"{fix} `{address.ip} {sheet.facts.hostname}` first in /etc/hosts.")
+        sheet.refuse(
+            "horovod.hostname", message, f"{fix} `{address.ip} {sheet.facts.hostname}` first in /etc/hosts. {BUILTIN}"
+        )
 
 
 def over_gloo(sheets: list[Sheet], addresses: list[Address], asked: bool) -> str:

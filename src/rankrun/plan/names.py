@@ -54,7 +54,7 @@ SETTABLE = frozenset(
         *("OMPI_MCA_btl_openib_if_include", "OMPI_MCA_btl_openib_gid_index", "OMPI_MCA_btl_openib_ib_service_level"),
         *("OMPI_MCA_btl", "FI_TCP_IFACE"),
         # Frameworks
-        *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU", "RANKRUN_MPI"),
+        *("TF_CONFIG", "JAX_LOCAL_DEVICE_IDS", "ACCELERATE_USE_CPU", "RANKRUN_MPI", "RANKRUN_HOROVOD"),
         *HOROVOD,
         *("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS", "HOROVOD_GLOO_IFACE"),
     }

@@ -61,15 +61,16 @@ def make(spec: JobSpec, run_id: str, nodes: list[Node], counts: list[int]) -> Pl
             sheet.note("probe.unknown", f"the probe of {probe} failed ({error}), so the plan does without it")
     fabric = _fabric(sheets, addresses)
     ips = [address.ip for address in addresses]
-    wired = wiring.choose(spec, sheets)
+    builtin = horovod.choose_builtin(spec.horovod, sheets)
+    wired = wiring.choose(spec, sheets, builtin)
     frameworks.apply(sheets, ips, keep_rank_variables=wired == wiring.INHERITED)
     mpirun = mpi.command(spec, sheets, addresses) if wired == wiring.LAUNCHED else []
-    with_horovod = ""
+    with_horovod = "built-in Horovod" * builtin
     if wired == wiring.GLOO:
         with_horovod = horovod.over_gloo(sheets, addresses, asked=spec.wiring == "gloo")
     elif wired:
         mpi.over_tcp(sheets, addresses)
-        with_horovod = horovod.over_mpi(sheets)
+        with_horovod = with_horovod or horovod.over_mpi(sheets)
 
     summary = [
         f"{text.count(world, 'rank')} on {text.nodes(node.name for node in nodes)}",

@@ -11,10 +11,10 @@ from rankrun.wire.facts import Mpirun, Uses
 LAUNCHED, INHERITED, GLOO = "launched", "inherited", "gloo"
 
 
-def choose(spec: JobSpec, sheets: list[Sheet]) -> str:
+def choose(spec: JobSpec, sheets: list[Sheet], builtin_horovod: bool) -> str:
     """One of the three, or nothing."""
     head = sheets[0]
-    uses, build = head.facts.uses or Uses(), horovod.build(head)
+    uses, build = head.facts.uses or Uses(), None if builtin_horovod else horovod.build(head)
     inheritable = all(sheet.options.pmi and len(sheet.ranks) == 1 for sheet in sheets)
     several = len(sheets) > 1 or len(head.ranks) > 1
     # A joined node would have to run whatever the controller's mpirun says, so the controller must have proved itself.
@@ -25,7 +25,7 @@ def choose(spec: JobSpec, sheets: list[Sheet]) -> str:
         for sheet in sheets:
             sheet.set("RANKRUN_MPI", "off", "--no-mpi: ranks may be alone in MPI", "flag")
     if spec.wiring == "gloo":
-        return GLOO
+        return "" if builtin_horovod else GLOO
     wanted = spec.wiring == "mpi"
     if spec.wiring in ("auto", "mpi-if-needed") and several:
         wanted = uses.horovod and bool(build and build.mpi and (can_mpi or not build.gloo))

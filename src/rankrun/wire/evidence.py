@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Optional
 
-_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/_rankrun_hook/")
+_LIBRARY_MARKS = ("/__autograph_generated_", "/site-packages/", "/dist-packages/", "/lib/python3", "/_rankrun_hook/")
 
 
 class Frame(NamedTuple):
@@ -38,6 +38,15 @@ class Collective(NamedTuple):
     pending: bool
 
 
+class Tensor(NamedTuple):
+    """An operation that a rank has submitted to the built-in Horovod, and that has not completed."""
+
+    name: str
+    kind: str
+    members: list[int]  # empty for all ranks
+    awaited: bool
+
+
 class Stack(NamedTuple):
     rank: int
     state: str  # as in ps
@@ -48,6 +57,7 @@ class Stack(NamedTuple):
     holds_gil: bool = False
     exiting: bool = False  # its script has ended
     kernel: str = ""  # where it sleeps in the kernel
+    tensors: list[Tensor] = []
 
     @property
     def frames(self) -> list[Frame]:

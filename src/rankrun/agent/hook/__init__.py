@@ -10,7 +10,18 @@ import importlib.util
 import os
 
 PACKAGE = "_rankrun_hook"
-_MODULES = ("alone", "answers", "channel", "endings", "imports", "jax_ranks", "main_thread", "preload", "rank")
+_MODULES = (
+    "alone",
+    "answers",
+    "channel",
+    "endings",
+    "horovod_fallback",
+    "imports",
+    "jax_ranks",
+    "main_thread",
+    "preload",
+    "rank",
+)
 
 
 def install(folder: str, env: dict[str, str]) -> dict[str, str]:

@@ -68,6 +68,7 @@ class Answers:
             modules=len(sys.modules),
             frames=frames(sys._current_frames().get(self._main), 12),
             status=_recorders(includeCollectives=False),
+            horovod=_horovod()[:2],
             mpi=mpi,
         )
 
@@ -86,7 +87,13 @@ class Answers:
             entries = [_ENTRY + entry for dump in _recorders() for entry in dump.split(_ENTRY)[1:]]
             pending = (e for e in entries if '"retired":false' in e and '"state":"completed"' not in e)
             self._collective = status, next(pending, entries[-1] if entries else "")[:20_000]
-        self._channel.tell("stacks", threads=threads, collective=self._collective[1])
+        self._channel.tell("stacks", threads=threads, collective=self._collective[1], tensors=_horovod()[2][:200])
+
+
+def _horovod() -> Any:
+    """Of the built-in one, under either of its names."""
+    basics = sys.modules.get("horovod.common.basics") or sys.modules.get("rankrun.horovod.common.basics")
+    return getattr(basics, "status", lambda: (0, 0, []))()
 
 
 def _recorders(**options: Any) -> list[str]:

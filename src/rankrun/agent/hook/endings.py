@@ -41,13 +41,22 @@ class Endings:
         @functools.wraps(destroy)
         def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
             if not any(group is not None for group in (*args, *kwargs.values())):
-                error = sys.exc_info()[1]
-                if error is not None and not (isinstance(error, SystemExit) and not error.code):
-                    self._tell_error(error, uncaught=False)
-                self._channel.tell("left", frames=frames(sys._getframe(1)))
+                self._tell_leaving()
             return destroy(*args, **kwargs)
 
         c10d.destroy_process_group = destroy_process_group
+
+    def watch_horovod(self, module: Any) -> None:
+        """Its shutdown, which also runs at exit, fails the other ranks at once. `module` is of either Horovod."""
+        owner, name = (module.Engine, "close") if hasattr(module, "Engine") else (module.HorovodBasics, "shutdown")
+        close = getattr(owner, name)
+
+        def shutdown(*args: Any, **kwargs: Any) -> Any:
+            self._tell_leaving()
+            return close(*args, **kwargs)
+
+        setattr(owner, name, shutdown)
+        self.watch_sys_exit(module)
 
     def watch_sys_exit(self, mpi: Any) -> None:
         """Under MPI, a rank that calls sys.exit(1) then waits in MPI_Finalize for ranks that wait for it."""
@@ -60,6 +69,12 @@ class Endings:
             raise SystemExit(status)
 
         sys.exit = exit  # type: ignore[assignment]
+
+    def _tell_leaving(self) -> None:
+        error = sys.exc_info()[1]
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self._tell_error(error, uncaught=False)
+        self._channel.tell("left", frames=[] if self._exiting else frames(sys._getframe(2)))
 
     def _report_sys_exit(self) -> None:
         """Only if it is what ended the script, whose outermost frame is then still in the call that led to it."""

@@ -10,6 +10,7 @@ from . import alone, jax_ranks
 from .answers import Answers
 from .channel import Channel
 from .endings import Endings
+from .horovod_fallback import Fallback
 from .imports import AfterImport
 
 TYPE_CHECKING = False
@@ -24,12 +25,21 @@ def start(folder: str) -> Callable[[], None]:
     endings = Endings(channel, hurry=bool(modules))
     actions = {"jax.distributed": jax_ranks.supply, "torch.distributed.distributed_c10d": endings.watch_process_group}
     actions["mpi4py"] = endings.watch_sys_exit
-    actions.update({"mpi4py.MPI": alone.check_mpi4py, "horovod.common.basics": alone.check_horovod})
+    actions["mpi4py.MPI"] = alone.check_mpi4py
+
+    def after_basics(basics: object) -> None:
+        if hasattr(basics, "HorovodBasics"):  # which the built-in Horovod lacks
+            alone.check_horovod(basics)
+            endings.watch_horovod(basics)
+
+    actions["horovod.common.basics"] = after_basics
+    actions["horovod.core.engine"] = actions["rankrun.horovod.core.engine"] = endings.watch_horovod
     if "threading" in sys.modules:
         endings.before_joining_threads(sys.modules["threading"])
     else:
         actions["threading"] = endings.before_joining_threads
     sys.meta_path.insert(0, AfterImport(actions))
+    sys.meta_path.append(Fallback(folder))
     if not faulthandler.is_enabled():
         faulthandler.enable()
     if not modules:

@@ -38,8 +38,10 @@ def command(program: Program) -> str | None:
 
 
 def of(program: Program) -> Interpreter:
-    python = command(program)
-    return ask(python, program.env) if python else Interpreter()
+    python, env = command(program), dict(program.env)
+    if env.get("PYTHONPATH"):  # the agent's own directory is another
+        env["PYTHONPATH"] = ":".join(os.path.join(program.cwd, entry) for entry in env["PYTHONPATH"].split(":"))
+    return ask(python, env) if python else Interpreter()
 
 
 def ask(python: str, env: dict[str, str]) -> Interpreter:

@@ -23,6 +23,8 @@ def probe(program: Program) -> Software:
     packages: dict[str, str] = {}
     for match in filter(None, map(_PACKAGE.fullmatch, distributions)):
         packages.setdefault(match[1].replace("tf_nightly", "tensorflow"), distributions[match[0]])
+    if any(os.path.isfile(f"{folder}/horovod/__init__.py") for folder in python.path):
+        packages.setdefault("horovod", "of unknown version")
     software = Software(
         packages,
         packages.get("nvidia_nccl"),

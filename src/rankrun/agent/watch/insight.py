@@ -13,7 +13,7 @@ from rankrun.reactor.link import Link
 from rankrun.reactor.loop import Loop
 from rankrun.wire import messages as m
 from rankrun.wire.codec import Malformed, load
-from rankrun.wire.evidence import Collective, Sample, Thread
+from rankrun.wire.evidence import Collective, Sample, Tensor, Thread
 
 # A Python under a wrapper may fail without the rank failing. One that then cannot even exit is another matter.
 _STUCK_EXIT = 5.0
@@ -33,6 +33,7 @@ class Insight:
         self.bytes = 0  # that passed between us, which are no sign of the rank's progress
         self.threads: list[Thread] | None = None  # the answer to `ask_for_stacks`
         self.collective: Collective | None = None
+        self.tensors: list[Tensor] = []
         self._loop, self._link, self._folder, self._rank, self._files = loop, link, folder or "", rank, files
         self._hooked: list[Hooked] = []
         self._seen: dict[int, bool] = {}  # every Python of this rank, in order, and whether its script failed
@@ -135,7 +136,7 @@ class Insight:
         elif kind == "bye":
             self._hooked = [hooked for hooked in self._hooked if hooked.process.pid != pid]
         elif kind == "progress":
-            begun, completed = dumps.counts(said["status"])
+            begun, completed = map(sum, zip(dumps.counts(said["status"]), said["horovod"]))
             self._unanswered, self.mpi = 0, said["mpi"]
             self._mpi_calls += any(
                 sources.communication_call([line], True) for line in self._files.frames(said["lines"])
@@ -151,6 +152,7 @@ class Insight:
             }
         elif kind == "stacks":
             self.threads = [Thread(str(name), self._files.frames(raw)) for name, raw in said["threads"]]
+            self.tensors = [Tensor(*each) for each in said["tensors"]]
             self.collective = dumps.collective(said["collective"])
         elif kind == "raised":
             self._seen[pid] |= said["uncaught"]

@@ -121,15 +121,20 @@ class _Inspection:
         threads = [thread._replace(frames=list(map(self._files.with_source, thread.frames))) for thread in found]
         frames = threads[0].frames if threads else []
         own = next((frame for frame in frames if not frame.in_library), None)
+        tensors = insight.tensors if insight.threads else []
+        awaited = next(
+            (t.kind + f" of {t.name!r}" * (t.kind not in ("barrier", "join")) for t in tensors if t.awaited), ""
+        )
         return Stack(
             rank.rank,
             rank.state(),
             threads,
             insight.collective if insight.threads else None,
-            sources.communication_call(frames, insight.mpi),
+            awaited or sources.communication_call(frames, insight.mpi),
             polling=bool(own and self._files.is_polling(own)),
             holds_gil=insight.threads is None and rank in self._forced,
             exiting=insight.exiting,
+            tensors=tensors,
             kernel=(
                 files.read(f"/proc/{insight.python.process.pid if insight.python else rank.pid}/wchan") or ""
             ).strip("0"),

@@ -207,7 +207,7 @@ def _horovod_flags(wish: Wish, site: Site, torch: Package | None, tensorflow: Pa
     toolkit = tables.TOOLKITS.get(numbers(nvcc.version, 2))
     if numbers(nvcc.version, 1) != cuda[:1]:
         message = f"Horovod for GPUs needs the nvcc of CUDA {cuda[0]}, and there is {nvcc.version or 'none'}"
-        fix = "Have the toolkit installed from NVIDIA's repository: sudo apt-get install cuda-toolkit-{}-{}"
+        fix = "Have the toolkit installed from NVIDIA's repository (sudo apt-get install cuda-toolkit-{}-{})."
         raise Unsuitable("setup.cannot-build", message, fix.format(*cuda))
     if toolkit and gxx and gxx[0] > toolkit.gcc:
         message = f"CUDA {nvcc.version}'s nvcc takes g++ up to {toolkit.gcc}, and this is {gxx[0]}"

@@ -58,6 +58,8 @@ class Package(NamedTuple):
 
 class Unsuitable(Exception):
     def __init__(self, id: str, message: str, fix: str, sites: list[Site] | None = None) -> None:
+        if id == "setup.cannot-build":
+            fix += " Or pass --torch in place of --horovod: rankrun then runs Horovod's scripts with its built-in one."
         self.finding = Finding(id, "error", [site.node.name for site in sites or ()], message, fix)
 
 
@@ -118,7 +120,7 @@ def tensorflow(wish: Wish, sites: list[Site]) -> Package:
         raise Unsuitable(
             "setup.cannot-build",
             f"Horovod {HOROVOD} cannot be built for TensorFlow {asked}, only up to {dotted(_HOROVOD_TENSORFLOW)}",
-            f"Pass --tensorflow {dotted(_HOROVOD_TENSORFLOW)}",
+            f"Pass --tensorflow {dotted(_HOROVOD_TENSORFLOW)}.",
         )
 
     def obstacle(release: Version) -> tuple[str, str] | None:
@@ -141,7 +143,9 @@ def tensorflow(wish: Wish, sites: list[Site]) -> Package:
             why = "as asked" if asked else "the newest that suits " + "Horovod, " * with_horovod + "Python and drivers"
             return Package(asked or dotted(release), variant, f"{why}; {kind}")
     what, fix = obstacle(most) or ("", "")
-    raise Unsuitable("setup.no-version", f"TensorFlow {dotted(most)} {what}", fix)
+    raise Unsuitable(
+        "setup.cannot-build" if with_horovod else "setup.no-version", f"TensorFlow {dotted(most)} {what}", fix
+    )
 
 
 def cxx_standard(torch_version: str) -> int:

@@ -1,0 +1,1 @@
+"""Matching operations by name, and carrying them out. It knows tensors only as PyTorch's."""

@@ -1,0 +1,145 @@
+"""Moving the tensors of operations that have been matched. Only the engine's thread comes here."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .negotiation import Members, Operation
+from .world import TIMEOUT, World
+
+_REDUCTIONS = {"Average": "SUM", "Sum": "SUM", "Min": "MIN", "Max": "MAX", "Product": "PRODUCT"}
+_FOLDS = {"Average": torch.add, "Sum": torch.add, "Min": torch.minimum, "Max": torch.maximum, "Product": torch.mul}
+# The backends cannot reduce these.
+_WIDER = {torch.int16: torch.int32, torch.bool: torch.int32}
+_WIDER.update({getattr(torch, name): torch.int64 for name in ("uint16", "uint32") if hasattr(torch, name)})
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A view if it is contiguous."""
+    flat = tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def share(rows: int, size: int, place: int) -> slice:
+    """In a reducescatter, the low ranks get the extra rows."""
+    each, extra = divmod(rows, size)
+    return slice(place * each + min(place, extra), (place + 1) * each + min(place + 1, extra))
+
+
+def scale(tensor: Tensor, factor: float, divisor: int = 1) -> None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        if factor != 1 or divisor != 1:
+            tensor.div_(divisor) if factor == 1 else tensor.mul_(factor / divisor)
+    elif factor != 1:
+        tensor.copy_(tensor.double() * (factor / divisor))
+    elif divisor != 1:
+        tensor.copy_(torch.div(tensor, divisor, rounding_mode="trunc"))
+
+
+def fold(data: bytes, operation: Operation, like: Tensor, size: int) -> Tensor:
+    """Reduces the members' bytes here, in the order of their ranks, so that all get the very same result."""
+    rows = torch.frombuffer(bytearray(data), dtype=like.dtype).view(size, -1)
+    rows = rows.to(_WIDER[like.dtype]) if like.dtype in _WIDER else rows
+    scale(rows, operation.scales[0])
+    total, combine = rows[0], _FOLDS[operation.reduction]
+    for index in range(1, size):
+        combine(total, rows[index], out=total)
+    scale(total, operation.scales[1], size if operation.reduction == "Average" else 1)
+    return total.view(like.shape)
+
+
+class Collectives:
+    """For one process set on one kind of device."""
+
+    def __init__(self, world: World, members: Members, device: str) -> None:
+        self._ranks = members or tuple(range(world.size))
+        self.size, self._place = len(self._ranks), self._ranks.index(world.rank)
+        self._group: Any = None
+        self._buffer: Tensor | None = None
+        if self.size > 1:
+            store = dist.PrefixStore(f"{device}/{members}", world.store)
+            if device == "cpu":
+                self._group = dist.ProcessGroupGloo(store, self._place, self.size, TIMEOUT)
+            else:
+                self._group = dist.ProcessGroupNCCL(store, self._place, self.size)
+
+    def allreduce(self, operation: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """An output may be its input."""
+        by_dtype: dict[Any, list[int]] = {}
+        for index, tensor in enumerate(inputs):
+            by_dtype.setdefault(tensor.dtype, []).append(index)
+        for dtype, indexes in by_dtype.items():
+            sources, targets = [inputs[i] for i in indexes], [outputs[i] for i in indexes]
+            if len(indexes) == 1 and targets[0].is_contiguous() and dtype not in _WIDER:
+                self._reduce(operation, targets[0] if targets[0] is sources[0] else targets[0].copy_(sources[0]))
+                continue
+            counts = [tensor.numel() for tensor in sources]
+            flat = self._room(sum(counts), _WIDER.get(dtype, dtype), sources[0].device)
+            parts = [part.view(tensor.shape) for part, tensor in zip(flat.split(counts), sources)]
+            torch._foreach_copy_(parts, sources)
+            self._reduce(operation, flat)
+            torch._foreach_copy_(targets, parts)
+
+    def reducescatter(self, operation: Operation, inputs: list[Tensor]) -> list[Tensor]:
+        """Gloo's own is an allreduce too."""
+        whole = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in inputs]
+        self.allreduce(operation, inputs, whole)
+        return [tensor[share(len(tensor), self.size, self._place)].clone() for tensor in whole]
+
+    def broadcast(self, operation: Operation, source: Tensor, target: Tensor) -> None:
+        root = self._ranks.index(operation.root)
+        flat = target if target.is_contiguous() else torch.empty(target.shape, dtype=target.dtype, device=target.device)
+        if root == self._place and flat is not source:
+            flat.copy_(source)
+        if self._group and flat.numel():
+            options = dist.BroadcastOptions()
+            options.rootRank = root
+            self._group.broadcast([as_bytes(flat)], options).wait()
+        if flat is not target:
+            target.copy_(flat)
+
+    def allgather(self, tensor: Tensor, lengths: list[int]) -> Tensor:
+        """Each member's rows, padded on the way to the longest."""
+        longest, rest = max(lengths), tensor.shape[1:]
+        gathered = tensor.new_empty((self.size, longest, *rest))
+        own = tensor.new_zeros((longest, *rest)) if len(tensor) < longest else tensor
+        if own is not tensor:
+            own[: len(tensor)] = tensor
+        if self._group and gathered.numel():
+            self._group.allgather([[as_bytes(part) for part in gathered]], [as_bytes(own)]).wait()
+        else:
+            gathered[0] = own
+        if min(lengths) == longest:
+            return gathered.view(self.size * longest, *rest)
+        return torch.cat([part[:length] for part, length in zip(gathered, lengths)])
+
+    def alltoall(self, tensor: Tensor, lengths: list[list[int]]) -> list[Tensor]:
+        """The rows that came, and how many from each member."""
+        received, width = [row[self._place] for row in lengths], math.prod(tensor.shape[1:]) * tensor.element_size()
+        output = tensor.new_empty((sum(received), *tensor.shape[1:]))
+        if self._group is None:
+            output.copy_(tensor)
+        elif width and any(map(any, lengths)):
+            sizes = ([length * width for length in each] for each in (received, lengths[self._place]))
+            self._group.alltoall_base(as_bytes(output), as_bytes(tensor), *sizes, dist.AllToAllOptions()).wait()
+        return [output, torch.tensor(received, dtype=torch.int32)]
+
+    def _reduce(self, operation: Operation, tensor: Tensor) -> None:
+        scale(tensor, operation.scales[0])
+        if self._group and tensor.numel():
+            options = dist.AllreduceOptions()
+            options.reduceOp = getattr(dist.ReduceOp, _REDUCTIONS[operation.reduction])
+            self._group.allreduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options).wait()
+        scale(tensor, operation.scales[1], self.size if operation.reduction == "Average" else 1)
+
+    def _room(self, count: int, dtype: Any, device: Any) -> Tensor:
+        """The fusion buffer, which is kept: fresh memory costs more than the copy into it."""
+        size = count * dtype.itemsize
+        if self._buffer is None or len(self._buffer) < size or self._buffer.device != device:
+            self._buffer = torch.empty(max(size, 16), dtype=torch.uint8, device=device)
+        return self._buffer[:size].view(dtype)

@@ -1,0 +1,186 @@
+"""Matching the ranks' submissions by name, and putting what is matched in one order. No I/O, no tensors, no clock.
+
+Every rank carries out its orders in the sequence in which they were given here, which is what keeps collectives from
+being paired wrongly. Nothing is ordered until all its ranks have submitted it, have joined, or are known to be gone.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+Members = tuple[int, ...]  # a process set's ranks; empty for all
+Key = tuple[Members, str]
+
+SHUT_DOWN = "Horovod has been shut down"
+JOIN = "<join>"
+_SMALL = 1 << 20  # larger tensors gain nothing from being copied together
+
+
+class Operation(NamedTuple):
+    """What all ranks must agree on. One of a group has a shape and a dtype for each tensor."""
+
+    kind: str
+    members: Members = ()
+    shapes: tuple[tuple[int, ...], ...] = ()  # for allgather and alltoall, without the first dimension
+    dtypes: tuple[str, ...] = ()
+    device: str = "cpu"
+    reduction: str = ""
+    scales: tuple[float, float] = (1.0, 1.0)
+    root: int = -1
+    size: int = 0  # of an allreduce, in bytes
+
+
+class Submission(NamedTuple):
+    operation: Operation
+    lengths: list[int] | None = None  # of the first dimension: one for each tensor, or for each receiver
+    data: bytes | None = None  # a tiny allreduce's, which then needs no collective at all
+
+
+class Order(NamedTuple):
+    members: Members
+    names: list[str]  # several are fused
+    error: str = ""
+    operations: list[Operation] | None = None  # for those that have joined, and so never submitted them
+    lengths: list[list[int]] | None = None  # each member's; for a join, the last rank to come
+    data: bytes | None = None  # each member's, one after the other
+
+
+_ASPECTS = {
+    "kind": "operation",
+    "shapes": "shape",
+    "dtypes": "dtype",
+    "device": "device",
+    "reduction": "reduction",
+    "scales": "prescale and postscale factors",
+    "root": "root rank",
+}
+
+
+class Negotiation:
+    def __init__(self, size: int, fusion_threshold: int = 64 << 20) -> None:
+        self._everyone, self._threshold = tuple(range(size)), fusion_threshold
+        self._pending: dict[Key, dict[int, Submission]] = {}
+        self._joined: dict[int, None] = {}
+        self._gone: set[int] = set()
+        # Small allreduces are held while their set is busy with earlier ones, and then go as one. So there is no cycle
+        # time: an idle set gets its order at once.
+        self._held: dict[Members, list[tuple[str, Operation, bool]]] = {}
+        self._busy: set[Members] = set()
+        self._orders: list[Order] = []
+
+    def ranks(self, members: Members) -> Members:
+        return members or self._everyone
+
+    def submit(self, rank: int, name: str, submission: Submission) -> None:
+        key = submission.operation.members, name
+        self._pending.setdefault(key, {})[rank] = submission
+        self._consider(key)
+
+    def join(self, rank: int) -> None:
+        self._joined[rank] = None
+        self._reconsider()
+
+    def leave(self, rank: int) -> None:
+        self._gone.add(rank)
+        self._joined.pop(rank, None)
+        self._busy.clear()
+        self._reconsider()
+
+    def done(self, members: Members) -> None:
+        """The set's first rank has carried out an order of fused allreduces."""
+        self._busy.discard(members)
+
+    def missing(self) -> dict[Key, list[int]]:
+        return {
+            key: [rank for rank in self.ranks(key[0]) if rank not in present and rank not in self._joined]
+            for key, present in self._pending.items()
+        }
+
+    def fail(self, key: Key, error: str) -> None:
+        del self._pending[key]
+        self._orders.append(Order(key[0], [key[1]], error))
+
+    def take_orders(self) -> list[Order]:
+        for members in [members for members in self._held if members not in self._busy]:
+            self._release(members)
+        orders, self._orders = self._orders, []
+        return orders
+
+    def _reconsider(self) -> None:
+        for key in list(self._pending):
+            self._consider(key)
+        if self._joined and self._gone:
+            self._orders.append(Order((), [JOIN], self._departure(self._everyone)))
+            self._joined.clear()
+        elif len(self._joined) == len(self._everyone):
+            for members in list(self._held):
+                self._release(members)
+            self._orders.append(Order((), [JOIN], lengths=[[list(self._joined)[-1]]]))
+            self._joined.clear()
+
+    def _departure(self, ranks: Members) -> str:
+        gone = sorted(self._gone.intersection(ranks))
+        return f"{SHUT_DOWN}: rank {gone[0]} has ended or called shutdown()" if gone else ""
+
+    def _consider(self, key: Key) -> None:
+        (members, name), present = key, self._pending[key]
+        ranks = self.ranks(members)
+        if self._gone and (error := self._departure(ranks)):
+            return self.fail(key, error)
+        if len(present) + len(self._joined) < len(ranks):
+            return None
+        absent = [rank for rank in ranks if rank not in present] if len(present) < len(ranks) else []
+        if not all(rank in self._joined for rank in absent):
+            return None
+        if error := _objection(name, present, absent):
+            return self.fail(key, error)
+        del self._pending[key]
+        operation, lengths, data = next(iter(present.values()))
+        operations = [operation] if absent else None
+        if data is not None:
+            rows = (present[rank].data or b"" if rank in present else bytes(len(data)) for rank in ranks)
+            self._orders.append(Order(members, [name], data=b"".join(rows)))
+        elif operation.kind == "allreduce" and operation.size <= min(_SMALL, self._threshold):
+            self._held.setdefault(members, []).append((name, operation, bool(absent)))
+        else:
+            listed = None if lengths is None else [present[rank].lengths or [] for rank in ranks]
+            self._release(members)  # so that a barrier comes after all that was matched before it
+            self._orders.append(Order(members, [name], "", operations, listed))
+        return None
+
+    def _release(self, members: Members) -> None:
+        batches: dict[object, list[list[tuple[str, Operation, bool]]]] = {}
+        sizes: dict[object, int] = {}
+        for entry in self._held.pop(members, ()):
+            operation = entry[1]
+            alike = operation.dtypes[0], operation.device, operation.reduction, operation.scales
+            if alike not in batches or sizes[alike] + operation.size > self._threshold:
+                batches.setdefault(alike, []).append([])
+                sizes[alike] = 0
+            batches[alike][-1].append(entry)
+            sizes[alike] += operation.size
+        for batch in (batch for each in batches.values() for batch in each):
+            names, operations, with_absent = zip(*batch)
+            self._orders.append(Order(members, list(names), "", list(operations) if any(with_absent) else None))
+            self._busy.add(members)
+
+
+def _objection(name: str, present: dict[int, Submission], absent: list[int]) -> str:
+    first = min(present)
+    usual = present[first].operation
+    for rank, (operation, *_) in present.items():
+        if operation is not usual and operation != usual:
+            field = next(field for field in _ASPECTS if getattr(operation, field) != getattr(usual, field))
+            values = [_shown(field, getattr(each, field)) for each in (usual, operation)]
+            return (
+                f"Mismatched {_ASPECTS[field]} for {name!r}: rank {first} has {values[0]}, rank {rank} has {values[1]}"
+            )
+    if absent and usual.kind not in ("allreduce", "barrier"):
+        return f"{usual.kind} of {name!r} is not possible while rank {absent[0]} has joined"
+    return ""
+
+
+def _shown(field: str, value: object) -> str:
+    if field in ("shapes", "dtypes") and isinstance(value, tuple):
+        return ", ".join(str(list(each) if field == "shapes" else each) for each in value)[:300]
+    return str(value)

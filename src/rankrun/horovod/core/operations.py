@@ -1,0 +1,143 @@
+"""Submitting each kind of operation. What one rank can see to be wrong is refused before the others hear of it."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common import basics
+from ..common.process_sets import ProcessSet, global_process_set
+from .engine import Handle
+from .negotiation import JOIN, Operation
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(kind: str, tensors: Sequence[Tensor], process_set: ProcessSet, skip: int = 0, **more: Any) -> Operation:
+    if not tensors:
+        raise ValueError(f"{kind} needs at least one tensor.")
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            what = "a sparse one; see sparse_allreduce_async" if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ValueError(f"{kind} takes dense tensors, and this is {what}.")
+        if tensor.device != tensors[0].device or not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"{kind} takes tensors on the CPU or on one GPU, and this is on {tensor.device}.")
+    shapes, dtypes = tuple([tuple(t.shape[skip:]) for t in tensors]), tuple([_dtype_name(t.dtype) for t in tensors])
+    return Operation(kind, process_set.members(), shapes, dtypes, "cpu" if tensors[0].is_cpu else "cuda", **more)
+
+
+def _submit(
+    name: str | None, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], lengths: Any = None
+) -> Handle:
+    handle = Handle(operation, list(inputs), list(outputs))
+    return basics.engine().submit(None if name is None else str(name), handle, lengths)
+
+
+def _reducing(tensors: Sequence[Tensor], op: int, prescale: float, postscale: float) -> dict[str, Any]:
+    reduction = basics.reduction_name(op)
+    if reduction not in ("Average", "Sum") and any(isinstance(t, Tensor) and t.is_complex() for t in tensors):
+        raise ValueError(f"{reduction} is not defined for complex tensors.")
+    return {"reduction": reduction, "scales": (float(prescale), float(postscale))}
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def allreduce(
+    tensors: Sequence[Tensor],
+    name: str | None,
+    op: int,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    in_place: bool = False,
+) -> Handle:
+    size = sum([tensor.numel() * tensor.element_size() for tensor in tensors if isinstance(tensor, Tensor)])
+    operation = _describe("allreduce", tensors, process_set, size=size, **_reducing(tensors, op, prescale, postscale))
+    return _submit(name, operation, tensors, tensors if in_place else [_blank(tensor) for tensor in tensors])
+
+
+def reducescatter(
+    tensors: Sequence[Tensor], name: str | None, op: int, prescale: float, postscale: float, process_set: ProcessSet
+) -> Handle:
+    operation = _describe("reducescatter", tensors, process_set, **_reducing(tensors, op, prescale, postscale))
+    if not all(operation.shapes):
+        raise ValueError("reducescatter divides the first dimension, and a scalar has none.")
+    return _submit(name, operation, tensors, [])
+
+
+def allgather(tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet = global_process_set) -> Handle:
+    operation = _describe("allgather", tensors, process_set, skip=1)
+    rows = [tensor.detach() if tensor.dim() else tensor.detach().reshape(1) for tensor in tensors]
+    return _submit(name, operation, rows, [], [len(tensor) for tensor in rows])
+
+
+def broadcast(
+    tensor: Tensor, root: int, name: str | None, process_set: ProcessSet = global_process_set, in_place: bool = False
+) -> Handle:
+    operation = _describe("broadcast", [tensor], process_set, root=int(root))
+    if operation.root not in (operation.members or range(basics.size())):
+        raise ValueError(f"The root rank {root} is not in {process_set}.")
+    return _submit(name, operation, [tensor], [tensor if in_place else _blank(tensor)])
+
+
+def alltoall(tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet) -> Handle:
+    operation, size = _describe("alltoall", [tensor], process_set, skip=1), process_set.size() or 1
+    rows = len(tensor) if tensor.dim() else -1
+    lengths = (
+        [rows // size] * size if splits is None else [int(n) for n in torch.as_tensor(splits).reshape(-1).tolist()]
+    )
+    if len(lengths) != size or sum(lengths) != rows or min(lengths) < 0:
+        how = "evenly" if splits is None else f"as {lengths[:20]}"
+        raise ValueError(f"alltoall cannot split a tensor of shape {list(tensor.shape)} {how} among {size} ranks.")
+    return _submit(name, operation, [tensor], [], lengths)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    _submit(None, Operation("barrier", process_set.members()), [], []).wait()
+
+
+def join(device: int = -1) -> int:
+    engine = basics.engine()
+    engine.join_device = torch.cuda.current_device() if device < 0 and torch.cuda.is_initialized() else device
+    return int(_submit(JOIN, Operation("join"), [], []).wait())
+
+
+def _pickled(value: Any) -> Tensor:
+    try:  # as Horovod does, which lets lambdas and local classes through
+        data = __import__("cloudpickle").dumps(value)
+    except ImportError:
+        data = pickle.dumps(value)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _unpickled(tensor: Tensor) -> Any:
+    data = bytearray(len(tensor))
+    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return pickle.loads(data)
+
+
+def broadcast_object(value: Any, root: int, name: str | None, process_set: ProcessSet) -> Any:
+    data = _pickled(value) if basics.rank() == root else None
+    length = torch.tensor([0 if data is None else len(data)], device="cpu")
+    broadcast(length, root, name and f"{name}.length", process_set, in_place=True).wait()
+    room = torch.empty(int(length), dtype=torch.uint8, device="cpu") if data is None else data
+    broadcast(room, root, name, process_set, in_place=True).wait()
+    return value if data is not None else _unpickled(room)
+
+
+def allgather_object(value: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
+    data = _pickled(value)
+    handle = allgather([torch.tensor([len(data)], device="cpu"), data], name, process_set)
+    handle.result = list
+    lengths, whole = handle.wait()
+    return [_unpickled(part) for part in whole.split(lengths.tolist())]

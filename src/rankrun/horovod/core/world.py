@@ -1,0 +1,60 @@
+"""Where this process stands in its job, from the variables that rankrun and torchrun set."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import itertools
+import os
+import socket
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+TIMEOUT = datetime.timedelta(minutes=30)
+_OTHER_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE", "SLURM_STEP_NUM_TASKS")
+_generations = itertools.count()
+
+
+class World(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    cross_rank: int = 0
+    cross_size: int = 1
+    homogeneous: bool = True
+    store: Any = None  # this init's own part of the job's store
+    address: str = "127.0.0.1"  # of rank 0
+
+
+def meet() -> World:
+    env = os.environ
+    if "WORLD_SIZE" not in env and (sign := next((n for n in _OTHER_LAUNCHERS if env.get(n, "1") != "1"), None)):
+        raise RuntimeError(
+            f"{sign} is set and WORLD_SIZE is not, so each rank would train alone. Start it with rankrun."
+        )
+    rank, size = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
+    if size == 1:
+        return World()
+    # torchrun keeps its store across restarts.
+    store = dist.PrefixStore(f"horovod/{env.get('TORCHELASTIC_RESTART_COUNT')}/{next(_generations)}", _job_store())
+    store.set(f"node/{rank}", env.get("GROUP_RANK") or socket.gethostname())
+    if rank == 0:
+        store.set("nodes", b"\n".join(store.get(f"node/{other}") for other in range(size)))
+    nodes = store.get("nodes").split(b"\n")
+    by_node: dict[bytes, list[int]] = {}
+    for other, node in enumerate(nodes):
+        by_node.setdefault(node, []).append(other)
+    local = by_node[nodes[rank]]
+    local_rank = local.index(rank)
+    across = [ranks[local_rank] for ranks in by_node.values() if len(ranks) > local_rank]
+    # With --virtual-local-rank, LOCAL_RANK is the number of the rank's GPU, which is what scripts use it for.
+    places = int(env.get("LOCAL_RANK", local_rank)), len(local), across.index(rank), len(across)
+    return World(rank, size, *places, len({*map(len, by_node.values())}) == 1, store, env["MASTER_ADDR"])
+
+
+@functools.cache
+def _job_store() -> Any:
+    """The script may still call init_process_group, which shares it."""
+    return next(dist.rendezvous("env://", timeout=TIMEOUT))[0]

@@ -1,0 +1,3 @@
+"""horovod.keras, which is horovod.tensorflow.keras now that there is one Keras."""
+
+from ..tensorflow.keras import *

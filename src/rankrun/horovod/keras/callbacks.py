@@ -1,0 +1,3 @@
+"""horovod.keras.callbacks"""
+
+from ..tensorflow.keras.callbacks import *

@@ -1,0 +1,5 @@
+"""Not provided."""
+
+from .common.unsupported import NotSupported
+
+raise NotSupported("Horovod for Ray")

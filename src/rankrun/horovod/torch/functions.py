@@ -1,0 +1,51 @@
+"""Broadcasting models, optimizers and objects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..common import basics
+from ..common.process_sets import ProcessSet, global_process_set
+from ..core import operations
+
+
+def broadcast_parameters(params: Any, root_rank: int) -> None:
+    """`params` is a state_dict, or holds tensors or pairs of a name and a tensor."""
+    entries = sorted(params.items()) if isinstance(params, Mapping) else list(params)
+    named = [entry if isinstance(entry, tuple) else (None, entry) for entry in entries]
+    for name, value in named:
+        if not isinstance(value, torch.Tensor):
+            raise ValueError(
+                f"{name or 'A parameter'} is a {type(value).__name__}, and only tensors can be broadcast here."
+            )
+    for handle in [operations.broadcast(tensor.detach(), root_rank, name, in_place=True) for name, tensor in named]:
+        handle.wait()
+
+
+def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
+    """The other ranks need have no state yet. Loading moves it to their own devices."""
+    state = _on_cpu(optimizer.state_dict()) if basics.rank() == root_rank else None
+    state = broadcast_object(state, root_rank, "optimizer state")
+    if basics.rank() != root_rank:
+        optimizer.load_state_dict(state)
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_cpu(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
+    return operations.broadcast_object(obj, root_rank, name, process_set)
+
+
+def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
+    return operations.allgather_object(obj, name, process_set)

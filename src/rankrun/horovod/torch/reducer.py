@@ -1,0 +1,144 @@
+"""Reducing gradients while the backward pass is still making others.
+
+Parameters are put in buckets, the same on every rank, and a bucket is one named operation. It is submitted when its
+last gradient has arrived.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common.process_sets import ProcessSet
+from ..core import operations
+from .compression import Compression
+from .mpi_ops import sparse_allreduce_async
+
+# The first is small, so that something is on its way early.
+_FIRST_BUCKET, _BUCKET = 1 << 20, 25 << 20
+
+
+class Options(NamedTuple):
+    op: int
+    predivide: float
+    compression: Any
+    sparse_as_dense: bool
+    groups: int | list[list[Tensor]] | None
+    process_set: ProcessSet
+
+
+class _Bucket:
+    def __init__(self, name: str, parameters: list[Tensor]) -> None:
+        self.name, self.parameters = name, parameters
+        self.ready = 0
+        self.finish: list[Callable[[], None]] | None = None  # once it is submitted
+
+
+class Reducer:
+    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], options: Options, passes: int) -> None:
+        self.parameters, self.passes = parameters, passes
+        self._names, self._options = names, options
+        self._arrivals = dict.fromkeys(parameters, 0)
+        self._buckets = [
+            _Bucket(names[group[0]] + f" and {len(group) - 1} more" * (len(group) > 1), group)
+            for group in _grouped(parameters, options.groups)
+        ]
+        # The parameters outlive the optimizer, and must not keep it, or go on reporting to it.
+        arrived = weakref.WeakMethod(self._arrived)
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(lambda p, b=index: (method := arrived()) and method(p, b))
+            for index, bucket in enumerate(self._buckets)
+            for parameter in bucket.parameters
+        ]
+        self.close = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+
+    @property
+    def in_flight(self) -> bool:
+        return any(bucket.ready for bucket in self._buckets)
+
+    def synchronize(self) -> None:
+        """A parameter that got no gradient here may have got one elsewhere, so it takes part with zeros."""
+        for bucket in self._buckets:
+            if bucket.finish is None:
+                self._submit(bucket)
+        steps = [step for bucket in self._buckets for step in bucket.finish or ()]
+        for bucket in self._buckets:
+            bucket.ready, bucket.finish = 0, None
+        self._arrivals = dict.fromkeys(self.parameters, 0)
+        failures = []
+        for step in steps:
+            try:
+                step()
+            except RuntimeError as error:  # the others are still waited for, so that the next step can go on
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _arrived(self, parameter: Tensor, index: int) -> None:
+        count = self._arrivals[parameter] = self._arrivals[parameter] + 1
+        if count > self.passes:
+            raise AssertionError(
+                f"The gradient of {self._names[parameter]} was computed more than backward_passes_per_step times"
+                " before step(). Raise backward_passes_per_step to accumulate gradients."
+            )
+        if count == self.passes:
+            bucket = self._buckets[index]
+            bucket.ready += 1
+            if bucket.ready == len(bucket.parameters):
+                self._submit(bucket)
+
+    def _submit(self, bucket: _Bucket) -> None:
+        options, dense, bucket.finish = self._options, [], []
+        for parameter in bucket.parameters:
+            if not parameter.requires_grad:  # frozen since: a gradient of zeros would let momentum move it
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse and options.sparse_as_dense:
+                parameter.grad = parameter.grad.to_dense()
+            if parameter.grad.is_sparse:
+                result = sparse_allreduce_async(
+                    parameter.grad, f"{self._names[parameter]}, sparse", options.op, options.process_set
+                )
+                bucket.finish.append(lambda p=parameter, r=result: setattr(p, "grad", r()))  # type: ignore[misc]
+            else:
+                dense.append(parameter.grad.detach())
+        if not dense:
+            return
+        plain = options.compression is Compression.none
+        pairs = [] if plain else [options.compression.compress(gradient) for gradient in dense]
+        sent = dense if plain else [small for small, _ in pairs]
+        scales = 1 / options.predivide, options.predivide
+        handle = operations.allreduce(sent, bucket.name, options.op, *scales, options.process_set, in_place=True)
+
+        def finish() -> None:
+            handle.wait()
+            for gradient, (small, context) in zip(dense, pairs):
+                gradient.copy_(options.compression.decompress(small, context))
+
+        bucket.finish.append(finish)
+
+
+def _grouped(parameters: list[Tensor], groups: int | list[list[Tensor]] | None) -> Iterator[list[Tensor]]:
+    """From the last parameter to the first, which is roughly how their gradients come."""
+    left = dict.fromkeys(reversed(parameters))
+    if isinstance(groups, int):
+        ordered, count = list(left), len(left)
+        groups = [ordered[index * count // groups : (index + 1) * count // groups] for index in range(groups)]
+    for group in groups or ():
+        taken = [parameter for parameter in group if left.pop(parameter, True) is None]
+        for device in dict.fromkeys(parameter.device for parameter in taken):
+            yield [parameter for parameter in taken if parameter.device == device]
+    bucket: list[Tensor] = []
+    room = _FIRST_BUCKET
+    for parameter in left:
+        if bucket and (room <= 0 or parameter.device != bucket[0].device):
+            yield bucket
+            bucket, room = [], _BUCKET
+        bucket.append(parameter)
+        room -= parameter.numel() * parameter.element_size()
+    yield from [bucket] * bool(bucket)

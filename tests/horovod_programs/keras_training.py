@@ -1,0 +1,148 @@
+"""horovod.tensorflow.keras. Training is held against plain Keras on the joint batch."""
+
+import tempfile
+from unittest import mock
+
+import horovod.keras
+import horovod.tensorflow
+import horovod.tensorflow.keras as hvd
+import numpy as np
+import tensorflow as tf
+from cases import builtin_case, case, main, raises, same
+from tensorflow import keras
+
+hvd.init()
+rank, size = hvd.rank(), hvd.size()
+OWN = slice(rank, None, size)
+draw = np.random.default_rng(0)
+INPUTS, TARGETS = draw.normal(size=(48, 6)).astype("float32"), draw.normal(size=(48, 1)).astype("float32")
+
+
+def network(optimizer, seed=0, between=(), **options):
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(8, "tanh"), *between, keras.layers.Dense(1)])
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def fit(model, batch=12, alone=False, epochs=2, **options):
+    rows, batch = (slice(None), batch) if alone else (OWN, batch // size)
+    return model.fit(INPUTS[rows], TARGETS[rows], batch, epochs, verbose=0, shuffle=False, **options).history
+
+
+def weights(model):
+    return np.concatenate([each.ravel() for each in model.get_weights()])
+
+
+def sgd():
+    return keras.optimizers.SGD(0.05, 0.9)
+
+
+def assert_ranks_agree(model):
+    assert all(np.array_equal(other, weights(model)) for other in horovod.tensorflow.allgather_object(weights(model)))
+
+
+@case
+def fitting():
+    alone = network(sgd())
+    expected = fit(alone, alone=True)
+    for options in ({}, {"run_eagerly": True}, {"steps_per_execution": 2}):
+        model = network(hvd.DistributedOptimizer(sgd()), **options)
+        history = fit(model, callbacks=[hvd.callbacks.MetricAverageCallback()])
+        same(weights(model), weights(alone))
+        same(history["loss"], expected["loss"])
+
+
+@case
+def the_first_batch_ends_with_a_broadcast():
+    model = network(horovod.keras.DistributedOptimizer(keras.optimizers.Adam()), seed=rank)
+    fit(model, callbacks=[horovod.keras.callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert_ranks_agree(model)
+
+
+@case
+def warm_up_and_schedule():
+    rates = []
+    model = network(hvd.DistributedOptimizer(keras.optimizers.SGD(0.06)))
+    callbacks = [
+        hvd.callbacks.LearningRateWarmupCallback(0.06, 2, momentum_correction=False),
+        hvd.callbacks.LearningRateScheduleCallback(0.06, lambda epoch: 0.1**epoch, 2, momentum_correction=False),
+        keras.callbacks.LambdaCallback(
+            on_batch_end=lambda batch, logs: rates.append(model.optimizer.learning_rate.numpy())
+        ),
+    ]
+    fit(model, 24, epochs=4, callbacks=callbacks)
+    same(rates, [*(0.06 / size * (1 + step / 4 * (size - 1)) for step in (1, 2, 3, 4)), 6e-4, 6e-4, 6e-5, 6e-5], 1e-7)
+
+
+@builtin_case
+def momentum_follows_the_rate():
+    """With the correction, SGD moves by the rate times a velocity of plain gradients."""
+    model = network(hvd.DistributedOptimizer(sgd()))
+    fit(model, 48, epochs=3, callbacks=[hvd.callbacks.LearningRateScheduleCallback(0.05, lambda epoch: 0.5**epoch)])
+    alone, velocities = network(sgd()), [0] * 4
+    for epoch in range(3):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((alone(INPUTS) - TARGETS) ** 2)
+        velocities = [0.9 * v + g for v, g in zip(velocities, tape.gradient(loss, alone.weights))]
+        for variable, velocity in zip(alone.weights, velocities):
+            variable.assign_sub(0.05 * 0.5**epoch * velocity)
+    same(weights(model), weights(alone))
+
+
+@builtin_case
+def accumulation():
+    optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2, average_aggregated_gradients=True)
+    model, alone = network(optimizer), network(sgd())
+    fit(model)
+    fit(alone, 24, alone=True)
+    same(weights(model), weights(alone))
+
+
+@builtin_case
+def a_saved_model_goes_on():
+    model, alone = network(hvd.DistributedOptimizer(sgd())), network(sgd())
+    fit(model, epochs=1)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.keras")
+        assert type(keras.models.load_model(f"{folder}/model.keras").optimizer) is keras.optimizers.SGD
+        model = hvd.load_model(f"{folder}/model.keras")
+    fit(model, epochs=1)
+    fit(alone, alone=True)
+    same(weights(model), weights(alone))
+
+
+@builtin_case
+def batch_norm():
+    model = network(hvd.DistributedOptimizer(sgd()), between=[horovod.tensorflow.SyncBatchNormalization()])
+    alone = network(sgd(), between=[keras.layers.BatchNormalization()])
+    fit(model)
+    fit(alone, alone=True)
+    same(weights(model), weights(alone), 1e-4)
+
+
+@builtin_case
+def an_overflow_on_one_rank_is_skipped_by_all():
+    model = network(keras.optimizers.LossScaleOptimizer(hvd.DistributedOptimizer(sgd())))
+    before = weights(model)
+    model.train_on_batch(INPUTS, TARGETS * (1e37 if rank == 0 else 1))
+    same(weights(model), before)
+    fit(model)
+    alone = network(sgd())
+    fit(alone, alone=True)
+    same(weights(model), weights(alone))
+
+
+@builtin_case
+def xla_is_off_where_keras_would_choose_it_and_refused_when_asked_for():
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    with mock.patch.object(tf.config, "list_physical_devices", lambda kind=None: [gpu]):
+        model = network(hvd.DistributedOptimizer(sgd()))
+    fit(model)
+    assert_ranks_agree(model)
+    with raises(NotImplementedError, "jit_compile=False"):
+        fit(network(hvd.DistributedOptimizer(sgd()), jit_compile=True))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+"""horovod.torch's optimizer and helpers. Each case is held against plain PyTorch on the joint batch."""
+
+import copy
+import warnings
+
+import horovod.torch as hvd
+import torch
+from cases import builtin_case, case, main, raises, same
+from torch import nn
+
+hvd.init()
+rank, size = hvd.rank(), hvd.size()
+OWN, ALL = slice(rank, None, size), slice(None)
+torch.manual_seed(0)
+INPUTS, TARGETS = torch.randn(4, 12, 6), torch.randn(4, 12, 1)
+
+
+def network(width=8, seed=1):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
+
+
+def loss_of(model, step, rows):
+    return nn.functional.mse_loss(model(INPUTS[step, rows]), TARGETS[step, rows])
+
+
+def plain_step(model, optimizer, step, rows):
+    optimizer.zero_grad()
+    loss_of(model, step, rows).backward()
+    optimizer.step()
+
+
+def weights(model):
+    return torch.cat([value.detach().flatten()[:50].float() for value in model.state_dict().values()])
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def compare(step=plain_step, build=network, optimizer=sgd, tolerance=1e-5, **options):
+    model, alone = build(), build()
+    before = weights(model)
+    wrapped = hvd.DistributedOptimizer(optimizer(model), named_parameters=model.named_parameters(), **options)
+    for each, its_optimizer, rows in ((model, wrapped, OWN), (alone, optimizer(alone), ALL)):
+        for number in range(4):
+            step(each, its_optimizer, number, rows)
+    assert not torch.allclose(weights(model), before)
+    same(weights(model), weights(alone), tolerance)
+    assert all(torch.equal(other, weights(model)) for other in hvd.allgather_object(weights(model)))
+
+
+@case
+def options():
+    compare()
+    compare(build=lambda: network(700), tolerance=1e-4)  # in several buckets
+    compare(optimizer=lambda model: torch.optim.Adam(model.parameters(), 0.01), tolerance=1e-4)
+    compare(compression=hvd.Compression.fp16, tolerance=1e-3)
+    compare(gradient_predivide_factor=2.0)
+    compare(groups=2)
+
+
+@case
+def accumulation():
+    def step(model, optimizer, number, rows):
+        optimizer.zero_grad()
+        for batch in (number, 3 - number):
+            loss_of(model, batch, rows).backward()
+        optimizer.step()
+
+    compare(step, backward_passes_per_step=2)
+
+
+@case
+def clipping():
+    def step(model, optimizer, number, rows):
+        optimizer.zero_grad()
+        loss_of(model, number, rows).backward()
+        getattr(optimizer, "synchronize", list)()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with getattr(optimizer, "skip_synchronize", torch.no_grad)():
+            optimizer.step()
+
+    compare(step)
+
+
+@case
+def sparse_gradients():
+    def build():
+        torch.manual_seed(0)
+        return nn.Embedding(10, 1, sparse=True)
+
+    def step(model, optimizer, number, rows):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(torch.arange(12)[rows] % 10), TARGETS[number, rows]).backward()
+        optimizer.step()
+
+    for dense in (False, True):
+        compare(step, build, lambda model: torch.optim.SGD(model.parameters(), 0.1), sparse_as_dense=dense)
+
+
+@case
+def state_is_broadcast():
+    model, root = network(seed=rank), network(seed=size - 1)
+    optimizer, roots = (
+        torch.optim.Adam(each.parameters(), 0.01 * (n + 1)) for each, n in ((model, rank), (root, size - 1))
+    )
+    for each, its_optimizer in ((model, optimizer), (root, roots)):
+        plain_step(each, its_optimizer, 0, ALL)
+    hvd.broadcast_parameters(model.state_dict(), size - 1)
+    hvd.broadcast_optimizer_state(optimizer, size - 1)
+    for each, its_optimizer in ((model, optimizer), (root, roots)):
+        plain_step(each, its_optimizer, 1, ALL)
+    same(weights(model), weights(root))
+
+
+@builtin_case
+def parameters_that_come_and_go():
+    def thawing(model, optimizer, number, rows):
+        model[0].weight.requires_grad_(number in (1, 2))
+        plain_step(model, optimizer, number, rows)
+
+    compare(thawing, lambda: (model := network(), model[0].weight.requires_grad_(False))[0])
+    pair = nn.ModuleList([network(), network()])  # of which each rank uses one
+    alone = copy.deepcopy(pair)
+    optimizer = hvd.DistributedOptimizer(sgd(pair), groups=[[pair[0][0].weight, pair[1][0].bias]])
+    loss_of(pair[rank % 2], 0, ALL).backward()
+    optimizer.step()
+    sum(loss_of(alone[other % 2], 0, ALL) / size for other in range(size)).backward()
+    sgd(alone).step()
+    same(weights(pair), weights(alone))
+
+
+@builtin_case
+def schedulers_closures_and_scalers():
+    schedulers, scalers = {}, {}
+
+    def scheduled(model, optimizer, number, rows):
+        if number == 0:
+            schedulers[rows is ALL] = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        plain_step(model, optimizer, number, rows)
+        schedulers[rows is ALL].step()
+
+    def closed(model, optimizer, number, rows):
+        optimizer.step(lambda: (optimizer.zero_grad(), loss_of(model, number, rows).backward()))
+
+    def scaled(model, optimizer, number, rows):
+        scaler = scalers.setdefault(rows is ALL, torch.amp.GradScaler("cpu"))
+        optimizer.zero_grad()
+        overflow = 1e38 if number == 1 and rows.start in (0, None) else 1
+        scaler.scale(loss_of(model, number, rows) * overflow).backward()
+        getattr(optimizer, "synchronize", list)()
+        scaler.unscale_(optimizer)
+        with getattr(optimizer, "skip_synchronize", torch.no_grad)():
+            scaler.step(optimizer)
+        scaler.update()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step in (scheduled, closed, scaled):
+            compare(step)
+
+
+@builtin_case
+def uneven_data_ends_with_a_join():
+    model = network()
+    optimizer = hvd.DistributedOptimizer(sgd(model), named_parameters=model.named_parameters())
+    for number in range(rank + 1):
+        plain_step(model, optimizer, number, ALL)
+    hvd.broadcast_parameters(model.state_dict(), hvd.join())
+    alone = network()
+    plain = sgd(alone)
+    for number in range(size):
+        plain.zero_grad()
+        (loss_of(alone, number, ALL) * (size - number) / size).backward()
+        plain.step()
+    same(weights(model), weights(alone))
+
+
+@builtin_case
+def batch_norm_with_unequal_batches():
+    torch.manual_seed(0)
+    inputs, mix = torch.randn(size * (size + 3) // 2, 3, 4) * 3 + 5, torch.randn(size * (size + 3) // 2, 3, 4)
+    rows = slice(rank * (rank + 3) // 2, (rank + 1) * (rank + 4) // 2)
+    results = []
+    for layer, taken in ((hvd.SyncBatchNorm(3), rows), (nn.BatchNorm1d(3), ALL)):
+        own = inputs[taken].clone().requires_grad_()
+        output = layer(own)
+        (output * mix[taken]).sum().backward()
+        results.append((output, own.grad, layer))
+    (output, gradient, layer), (whole_output, whole_gradient, whole_layer) = results
+    same(output, whole_output[rows])
+    same(gradient, whole_gradient[rows])
+    same(hvd.allreduce(layer.weight.grad, op=hvd.Sum), whole_layer.weight.grad, 1e-4)
+    same(weights(layer), weights(whole_layer))
+
+
+@builtin_case
+def misuse_is_refused():
+    model = network()
+    with raises(ValueError, "leaves out"):
+        hvd.DistributedOptimizer(sgd(model), named_parameters=model[0].named_parameters())
+    with raises(ValueError, "must be unique"):
+        hvd.DistributedOptimizer(sgd(model), named_parameters=[("w", each) for each in model.parameters()])
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    assert isinstance(optimizer, torch.optim.SGD)
+    if size > 1:
+        loss_of(model, 0, OWN).backward()
+        with raises(AssertionError, "zero_grad() came after backward()"):
+            optimizer.zero_grad()
+        optimizer.step()
+        loss_of(model, 0, OWN).backward()
+        with raises(AssertionError, "more than backward_passes_per_step"):
+            loss_of(model, 0, OWN).backward()
+        optimizer.synchronize()
+
+
+if __name__ == "__main__":
+    main()
