@@ -24,8 +24,9 @@ WRAPPER = f"""
 """
 
 
-def weights(job):
-    [digest] = set(re.findall(r"weights (\w+), equal on all 2 ranks", job.out))
+def weights(job, steps):
+    """After the last step: an attempt that is stopped gently prints its weights too."""
+    [digest] = set(re.findall(r"weights (\w+), equal on all 2 ranks", job.out.partition(f"step {steps:4d}  loss")[2]))
     return digest
 
 
@@ -51,7 +52,7 @@ def soak(bench, lab, faults, seed=0, observe=lambda job: None):
         wait_until(lambda before=before: job.err.count("rankrun: attempt") > before, job.__str__)
         lab.switch(f"ip link set b0-{name} up")
     allowed.write_text(str(steps))
-    return weights(calm), weights(job.finish())
+    return weights(calm, steps), weights(job.finish(), steps)
 
 
 def _inject(bench, lab, name, fault, goal):

@@ -132,6 +132,25 @@ def parameters_that_come_and_go():
 
 
 @builtin_case
+def gradients_are_the_scripts_to_keep_or_to_zero_in_place():
+    kept = []
+
+    def keeping(model, optimizer, number, rows):
+        plain_step(model, optimizer, number, rows)
+        kept.extend((parameter.grad, parameter.grad.clone()) for parameter in model.parameters())
+
+    def zeroing(model, optimizer, number, rows):
+        loss_of(model, number, rows).backward()
+        optimizer.step()
+        for parameter in model.parameters():
+            parameter.grad = None if number == 0 else parameter.grad.detach_().zero_()
+
+    compare(keeping)
+    assert all(torch.equal(*pair) for pair in kept)
+    compare(zeroing)
+
+
+@builtin_case
 def schedulers_closures_and_scalers():
     schedulers, scalers = {}, {}
 

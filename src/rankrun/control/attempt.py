@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -84,6 +85,8 @@ class Attempt:
                 session, self._fleet, plan, self.event, lambda: bool(self.running), lambda: self.trouble
             )
         self._record(plan)
+        if number:
+            gc.collect()  # the attempt before: collections are otherwise so rare that a hundred would pile up
 
     def _record(self, plan: Plan) -> None:
         """Only once the ranks are on their way."""

@@ -25,6 +25,19 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
+def _as_one(tensors: list[Tensor]) -> Tensor | None:
+    """A view of them all, if each lies straight after the one before."""
+    first = tensors[0]
+    start = end = first.data_ptr()
+    for tensor in tensors:
+        if tensor.data_ptr() != end or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            return None
+        end += tensor.nbytes
+    storage = first.untyped_storage()
+    fits = end <= storage.data_ptr() + storage.nbytes()
+    return first.as_strided(((end - start) // first.element_size(),), (1,)) if fits else None
+
+
 def share(rows: int, size: int, place: int) -> slice:
     """In a reducescatter, the low ranks get the extra rows."""
     each, extra = divmod(rows, size)
@@ -32,25 +45,31 @@ def share(rows: int, size: int, place: int) -> slice:
 
 
 def scale(tensor: Tensor, factor: float, divisor: int = 1) -> None:
+    if factor == divisor == 1:
+        return
     if tensor.is_floating_point() or tensor.is_complex():
-        if factor != 1 or divisor != 1:
-            tensor.div_(divisor) if factor == 1 else tensor.mul_(factor / divisor)
+        tensor.div_(divisor) if factor == 1 else tensor.mul_(factor / divisor)
     elif factor != 1:
         tensor.copy_(tensor.double() * (factor / divisor))
-    elif divisor != 1:
+    else:
         tensor.copy_(torch.div(tensor, divisor, rounding_mode="trunc"))
 
 
-def fold(data: bytes, operation: Operation, like: Tensor, size: int) -> Tensor:
+def fold(data: bytes, operation: Operation, output: Tensor) -> None:
     """Reduces the members' bytes here, in the order of their ranks, so that all get the very same result."""
-    rows = torch.frombuffer(bytearray(data), dtype=like.dtype).view(size, -1)
-    rows = rows.to(_WIDER[like.dtype]) if like.dtype in _WIDER else rows
-    scale(rows, operation.scales[0])
+    buffer, dtype, count = bytearray(data), output.dtype, output.numel()
+    starts = range(0, len(data), operation.size)
+    rows = [torch.frombuffer(buffer, dtype=dtype, count=count, offset=start) for start in starts]
+    if dtype in _WIDER:
+        rows = [row.to(_WIDER[dtype]) for row in rows]
+    if operation.scales[0] != 1:
+        for row in rows:
+            scale(row, operation.scales[0])
     total, combine = rows[0], _FOLDS[operation.reduction]
-    for index in range(1, size):
-        combine(total, rows[index], out=total)
-    scale(total, operation.scales[1], size if operation.reduction == "Average" else 1)
-    return total.view(like.shape)
+    for row in rows[1:]:
+        combine(total, row, out=total)
+    scale(total, operation.scales[1], len(rows) if operation.reduction == "Average" else 1)
+    output.copy_(total if output.dim() == 1 else total.view(output.shape))
 
 
 class Collectives:
@@ -75,8 +94,11 @@ class Collectives:
             by_dtype.setdefault(tensor.dtype, []).append(index)
         for dtype, indexes in by_dtype.items():
             sources, targets = [inputs[i] for i in indexes], [outputs[i] for i in indexes]
-            if len(indexes) == 1 and targets[0].is_contiguous() and dtype not in _WIDER:
-                self._reduce(operation, targets[0] if targets[0] is sources[0] else targets[0].copy_(sources[0]))
+            if dtype not in _WIDER and (whole := _as_one(targets)) is not None:
+                for source, target in zip(sources, targets):
+                    if source is not target:
+                        target.copy_(source)
+                self._reduce(operation, whole)
                 continue
             counts = [tensor.numel() for tensor in sources]
             flat = self._room(sum(counts), _WIDER.get(dtype, dtype), sources[0].device)

@@ -11,7 +11,7 @@ import os
 import socket
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Callable
 
 import torch
@@ -63,6 +63,11 @@ class Handle:
 
 def _first(outputs: list[Tensor]) -> Any:
     return outputs[0] if outputs else None
+
+
+def _writing(outputs: list[Tensor]) -> Any:
+    """Tensors that were made in inference mode can be written only in it."""
+    return torch.inference_mode() if any(map(Tensor.is_inference, outputs)) else nullcontext()
 
 
 class Engine:
@@ -166,9 +171,8 @@ class Engine:
             self._unnamed.clear()  # the ranks have counted differently until now
         elif data is not None:
             for handle in own:
-                size = len(members) or self.world.size
-                with torch.inference_mode(handle.outputs[0].is_inference()), torch.no_grad():
-                    handle.outputs[0].copy_(collectives.fold(data, handle.operation, handle.inputs[0], size))
+                with _writing(handle.outputs):
+                    collectives.fold(data, handle.operation, handle.outputs[0])
         elif not error:
             work = [handle or self._zeros(frames.operation(described[i])) for i, handle in enumerate(handles)]
             self._execute(work, lengths)
@@ -194,9 +198,7 @@ class Engine:
     def _execute(self, handles: list[Handle], lengths: Any) -> None:
         if not handles[0].inputs:
             return
-        # Tensors that were made in inference mode can be written only in it.
-        inference = any(output.is_inference() for handle in handles for output in handle.outputs)
-        with torch.inference_mode(inference), torch.no_grad():
+        with _writing([output for handle in handles for output in handle.outputs]):
             if handles[0].operation.device == "cpu":
                 return self._move(handles, lengths)
             device = handles[0].inputs[0].device

@@ -36,6 +36,30 @@ class _Bucket:
         self.name, self.parameters = name, parameters
         self.ready = 0
         self.finish: list[Callable[[], None]] | None = None  # once it is submitted
+        self.packs = False
+        self._slots: dict[Tensor, Tensor] = {}
+
+    def can_pack(self) -> bool:
+        gradients = [parameter.grad for parameter in self.parameters]
+        alike = all(g is not None and not g.is_sparse and g.is_contiguous() for g in gradients)
+        return alike and len(gradients) > 1 and len({(g.dtype, g.device) for g in gradients}) == 1
+
+    def pack(self, parameter: Tensor) -> None:
+        """Moves a new gradient, while it is in the cache, beside the others, where all are reduced without a copy.
+
+        Each step has new memory, for the script may have kept the gradients of the one before.
+        """
+        gradient = parameter.grad
+        if gradient.is_sparse or gradient.requires_grad or gradient.untyped_storage().nbytes() > gradient.nbytes:
+            return
+        if not self._slots:
+            counts = [each.numel() for each in self.parameters]
+            self._slots = dict(zip(self.parameters, gradient.new_empty(sum(counts)).split(counts)))
+        # Not as a view, on which detach_() would fail.
+        parameter.grad = self._slots.pop(parameter).view(gradient.shape).data.copy_(gradient)
+
+    def reset(self) -> None:
+        self.ready, self.finish, self._slots = 0, None, {}
 
 
 class Reducer:
@@ -67,7 +91,7 @@ class Reducer:
                 self._submit(bucket)
         steps = [step for bucket in self._buckets for step in bucket.finish or ()]
         for bucket in self._buckets:
-            bucket.ready, bucket.finish = 0, None
+            bucket.reset()
         self._arrivals = dict.fromkeys(self.parameters, 0)
         failures = []
         for step in steps:
@@ -87,6 +111,8 @@ class Reducer:
             )
         if count == self.passes:
             bucket = self._buckets[index]
+            if bucket.packs:
+                bucket.pack(parameter)
             bucket.ready += 1
             if bucket.ready == len(bucket.parameters):
                 self._submit(bucket)
@@ -107,9 +133,10 @@ class Reducer:
                 bucket.finish.append(lambda p=parameter, r=result: setattr(p, "grad", r()))  # type: ignore[misc]
             else:
                 dense.append(parameter.grad.detach())
+        plain = options.compression is Compression.none
+        bucket.packs = plain and bucket.can_pack()
         if not dense:
             return
-        plain = options.compression is Compression.none
         pairs = [] if plain else [options.compression.compress(gradient) for gradient in dense]
         sent = dense if plain else [small for small, _ in pairs]
         scales = 1 / options.predivide, options.predivide
@@ -136,9 +163,9 @@ def _grouped(parameters: list[Tensor], groups: int | list[list[Tensor]] | None) 
     bucket: list[Tensor] = []
     room = _FIRST_BUCKET
     for parameter in left:
-        if bucket and (room <= 0 or parameter.device != bucket[0].device):
+        if bucket and (room <= 0 or parameter.nbytes >= _BUCKET or parameter.device != bucket[0].device):
             yield bucket
             bucket, room = [], _BUCKET
         bucket.append(parameter)
-        room -= parameter.numel() * parameter.element_size()
+        room -= parameter.nbytes
     yield from [bucket] * bool(bucket)
