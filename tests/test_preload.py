@@ -110,3 +110,26 @@ def test_one_that_died_while_waiting_is_replaced(bench):
     wait_until(lambda: waiting not in bench.survivors())
     bench.touch("fail")
     assert preloaded(job.finish()) == [0, 0]
+
+
+def test_a_rank_that_is_early_for_the_store_is_not_left_to_pytorchs_back_off(bench):
+    (bench.folder / "marker.py").write_text(MARKER)
+    body = """
+    import torch, marker, torch.distributed as dist
+    """
+    second_attempt = """
+    def pause(seconds, sleep=time.sleep):
+        touch("refused")
+        sleep(seconds)
+    if rank == 0:
+        until("refused")
+    else:
+        time.sleep = pause
+    dist.init_process_group("gloo")
+    dist.barrier()
+    """
+    flags = ["-np", 2, "--max-restarts", 1, "--preload", "torch,marker"]
+    job = bench.start(*flags, bench.script(body + FAIL_ONCE + second_attempt))
+    ready(bench, job, 4)
+    bench.touch("fail")
+    assert "c10d" not in job.finish().err and preloaded(job) == [0, 2]

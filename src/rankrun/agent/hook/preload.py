@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 WAITING = "RANKRUN_WAITING"
 _LINE = 3  # to the agent
+_PAUSES = [0.005 * 1.3**n for n in range(15)]  # under a second in all
 
 
 class BeforeImport:
@@ -54,6 +55,31 @@ def wait(modules: list[str]) -> None:
         os.chdir(directory)
         _start_again(changes)
     os.environ.update(changes)
+    _knock_before_calling_the_store(sys.modules.get("torch.distributed.rendezvous"))
+
+
+def _knock_before_calling_the_store(rendezvous: Any) -> None:
+    """A rank that calls before rank 0 listens is put to sleep by PyTorch for longer than all the rest of a restart."""
+    create = getattr(rendezvous, "_create_c10d_store", None)
+    if create is None or os.environ.get("RANK") == "0":
+        return
+    import socket
+
+    def create_store(*args: Any, **kwargs: Any) -> Any:
+        rendezvous._create_c10d_store = create
+        ours = tuple(map(str, args[:2])) == (os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
+        for pause in _PAUSES if ours else ():
+            try:
+                socket.create_connection(args[:2], 0.5).close()
+            except ConnectionRefusedError:
+                time.sleep(pause)
+                continue
+            except OSError:
+                pass
+            break
+        return create(*args, **kwargs)
+
+    rendezvous._create_c10d_store = create_store
 
 
 def _import_all(modules: list[str]) -> set[str]:
