@@ -2,8 +2,9 @@
 
     python benchmarks/scale.py [--real 8,64,256] [--simulated 102,1024,4096] [--plot docs/scale.svg]
 
-Real agents all run on this machine, behind a stand-in for ssh that runs its command here. Simulated ones are in
-tests/lab/simulated.py. The controller starts with a soft limit of 1,024 descriptors.
+Real agents all run on this machine, behind a stand-in for ssh that runs its command here, in a pid namespace, so that
+each sees only its own node's processes. That needs root. Simulated ones are in tests/lab/simulated.py. The controller
+starts with a soft limit of 1,024 descriptors.
 """
 
 import argparse
@@ -62,18 +63,21 @@ def simulated(bench, nodes):
 
 def real(bench, nodes):
     ssh = bench.folder / "ssh"
-    ssh.write_text('#!/bin/sh\nfor last; do :; done\nexec sh -c "$last"\n')
+    ssh.write_text(
+        '#!/bin/sh\nfor last; do :; done\nexec unshare --pid --fork --kill-child --mount-proc sh -c "$last"\n'
+    )
     ssh.chmod(0o755)
     began, flags = time.monotonic(), ["-H", f"n[1-{nodes}]:{RANKS}", "--network", "lo", "--start-timeout", 900]
-    rank = ["sh", "-c", 'echo "ready $$"; exec sleep 1000']
+    rank = ["sh", "-c", 'echo ready; exec sleep 1000 "$RANK"']
     job = bench.start(*flags, *rank, prefix=LIMITED, env={"PATH": f"{bench.folder}:{os.defpath}"})
     wait_until(lambda: time.sleep(0.2) or job.out.count("ready") == nodes * RANKS or job.process.poll(), job.__str__)
     to_start, used = time.monotonic() - began, cpu(job.pid)
-    label, _, pid = job.out.splitlines()[-1].split()
+    culprit = nodes * RANKS // 2
+    [pid] = (pid for pid, command in bench.survivors().items() if command == f"sleep 1000 {culprit} ")
     began = time.time()
-    os.kill(int(pid), signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
     peak = finish(job)
-    assert job.report["cause"]["summary"].startswith(label[:-1]), job.err[-2000:]
+    assert job.report["cause"]["rank"] == culprit, job.err[-2000:]
     return to_start, used, peak, job.report["ended"] - began
 
 
