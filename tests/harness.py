@@ -58,6 +58,7 @@ def wait_until(condition, describe=lambda: ""):
 
 def base_environment(folder):
     kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    kept["OMP_WAIT_POLICY"] = "passive"  # lab hosts share the cores, and spinning threads would starve the others
     path = f"{Path(sys.executable).parent}:{PATH}"
     return {**kept, "PATH": path, "HOME": str(folder), "LANG": "C.UTF-8", "TERM": "xterm", "TEST_MARK": str(folder)}
 

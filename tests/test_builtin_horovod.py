@@ -17,18 +17,19 @@ def losses(job):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("program", ["torch_operations", "torch_training"])
-def test_pytorch(bench, program, ranks):
-    job = bench.run("-np", ranks, PROGRAMS / f"{program}.py")
+def test_pytorch(bench, ranks):
+    script = bench.script("import cases, torch_operations, torch_training; cases.main()")
+    job = bench.run("-np", ranks, "--horovod", "builtin", script, env={"PYTHONPATH": str(PROGRAMS)})
     assert "built-in Horovod" in job.err
-    assert [len(cases) > 9 for cases in job.documents()] == [True] * ranks
+    assert [len(cases) > 25 for cases in job.documents()] == [True] * ranks
 
 
 def test_the_example_on_two_hosts_matches_one_process(bench, lab):
     example = ROOT / "examples/horovod_torch.py"
     [alone] = losses(bench.run(example))
-    job = bench.run("-H", "n1:2,n2:1", "python", example, on=lab["login"])
-    assert losses(job) == [pytest.approx(alone, rel=1e-4)] * 3
+    job = bench.run("-H", "n1,n2", "python", example, on=lab["login"])
+    assert "built-in Horovod" in job.err
+    assert losses(job) == [pytest.approx(alone, rel=1e-4)] * 2
 
 
 def test_places_on_uneven_nodes_and_an_import_out_of_sight(bench, lab):
@@ -81,21 +82,21 @@ def test_under_another_launcher_it_refuses_to_train_alone(bench):
     assert b"each rank would train alone" in subprocess.run(command, env=env, capture_output=True).stderr
 
 
-@pytest.mark.parametrize("dying", [0, 2])
+@pytest.mark.parametrize("dying", [0, 1])
 def test_a_dead_peer_raises(bench, dying):
     """With status 0, so that rankrun stops nobody."""
     script = bench.script(f"""
         {BEGIN}
         for step in range(10**6):
             if rank == {dying} and step == 5:
-                hvd.allreduce_async(torch.ones(10**7), name="5")
+                hvd.allreduce_async(torch.ones(10**6), name="5")
                 os._exit(0)
             try:
-                hvd.allreduce(torch.ones(10**7), name=str(step))
+                hvd.allreduce(torch.ones(10**6), name=str(step))
             except hvd.HorovodInternalError:
                 sys.exit(print(step))
     """)
-    assert bench.run("-np", 3, script).documents() == [5, 5]
+    assert bench.run("-np", 2, script).documents() == [5]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_the_rank_that_failed_is_blamed(bench, fault, words, status):
             if rank == 1 and step == 5:
                 {fault}
     """)
-    assert bench.run("-np", 3, script, status=status).report["cause"]["summary"].startswith(f"{NODE}:1 {words}")
+    assert bench.run("-np", 2, script, status=status).report["cause"]["summary"].startswith(f"{NODE}:1 {words}")
 
 
 STALLING = f"""

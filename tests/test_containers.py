@@ -39,15 +39,26 @@ def using(runtime, lab):
     return ["--container-runtime", runtime, f"--container-args=--cgroup-parent={lab.root.name}", *IN_IMAGE]
 
 
-def left_over(lab):
+def on_each(lab, command):
     exports = "".join(f"export {key}={value}; " for key, value in lab.podman_env.items())
-    return "".join(lab[name].sh(f"{exports}docker ps -aq; podman ps -aq") for name in NODES)
+    return "".join(lab[name].sh(f"{exports}for runtime in docker podman; do {command}; done") for name in NODES)
+
+
+def left_over(lab):
+    return on_each(lab, '$runtime ps -a --format "$runtime {{.Names}} {{.Status}}"')
 
 
 @pytest.fixture
 def cluster(engines, bench):
     yield engines
-    wait_until(lambda: not left_over(engines) and not bench.survivors(), lambda: str(bench.survivors()))
+    try:
+        wait_until(
+            lambda: not left_over(engines) and not bench.survivors(),
+            lambda: str(bench.survivors()) + left_over(engines),
+        )
+    except AssertionError:  # so that the tests after it do not fail too
+        on_each(engines, "$runtime ps -aq | xargs -r $runtime rm --force")
+        raise
 
 
 def test_training_on_two_hosts(bench, cluster):

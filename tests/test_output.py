@@ -212,7 +212,8 @@ def test_logs_selects_runs_ranks_and_lines(bench):
         f"{NODE}:2: loss 2",
     ]
     assert len(bench.run("logs", first, "--node", NODE).lines) == 6
-    assert json.loads(bench.run("logs", "--json").out) == {"format": 1, "node": NODE, "rank": 0, "line": "later"}
+    line = json.loads(bench.run("logs", "--json").out)
+    assert line == {"format": 1, "attempt": 0, "node": NODE, "rank": 0, "line": "later"}
     for words, message in ((["nope"], "no run 'nope'"), (["--rank", 9], "only rank 0"), (["--grep", "("], "regular")):
         assert message in bench.run("logs", *words, status=2).err
 

@@ -75,6 +75,7 @@ def test_nothing_is_left_from_the_attempt_before(bench):
         open("descriptors", "a").write(f"{len(os.listdir(f'/proc/{os.getppid()}/fd'))} ")
         touch(f"pid{subprocess.Popen(['sleep', '1000'], start_new_session=True).pid}")
         touch(os.environ["TORCHELASTIC_ERROR_FILE"])
+        print("step", attempt, file=sys.stderr)
         sys.exit(10 + attempt)
     """)
     job = bench.run("--max-restarts", 4, script, status=14)

@@ -249,3 +249,23 @@ def test_under_mpi_a_sys_exit_that_was_caught_is_no_failure(bench):
             raise SystemExit
     """)
     bench.run("--mpi", "-np", 2, script)
+
+
+def test_a_rank_whose_script_has_ended_is_blamed_however_slow_its_exit(bench):
+    script = bench.script("""
+        import ctypes, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        class SlowExit:
+            def __del__(self, shutdown=ctypes.CDLL(None).shutdown, pause=signal.pause):
+                for fd in range(3, 100):
+                    shutdown(fd, 1)
+                pause()
+        if rank == 1:
+            dist.barrier()
+            last = SlowExit()
+        else:
+            while True:
+                dist.barrier()
+    """)
+    summary = bench.run("-np", 2, script, status=1).report["cause"]["summary"]
+    assert summary.startswith(f"{NODE}:1 exited while {NODE}:0 still needed it")

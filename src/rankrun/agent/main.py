@@ -90,8 +90,8 @@ def _make_scratch() -> str | None:
 
 
 def _remove(scratch: str | None) -> None:
-    for folder, _, names in os.walk(scratch or "", topdown=False):
+    for folder, folders, names in os.walk(scratch or "", topdown=False):
         with suppress(OSError):
-            for name in names:
+            for name in (*names, *(name for name in folders if os.path.islink(os.path.join(folder, name)))):
                 os.unlink(os.path.join(folder, name))
             os.rmdir(folder)

@@ -166,6 +166,8 @@ class Attempt:
 
         def explained() -> bool:
             cause = crash.root_cause(crash.History(self._session.recorder.events))
+            if cause and cause.kind == "early_exit" and cause.rank in self.running and not cause.frame:
+                return False  # it is on its way out, and its status is worth waiting for
             return cause is not None and cause.kind not in ("unknown", "timeout")
 
         for seconds in (_GLANCE, 3 * _GLANCE, _SETTLE) if self._may_restart else (_SETTLE,):

@@ -20,10 +20,12 @@ class Endings:
         self._channel = channel
         self._reported = self._exiting = False
         self._last_exit: tuple[Any, Any, int, list[tuple[str, int, str]]] | None = None
+        self._in_group: Any = bool
         self._next_hook = sys.excepthook
         sys.excepthook = self._excepthook
         if hurry:
             atexit.register(self._leave_quickly)
+        atexit.register(self._leave_group)
         atexit.register(self._exit)
 
     def before_joining_threads(self, threading: Any) -> None:
@@ -45,6 +47,7 @@ class Endings:
             return destroy(*args, **kwargs)
 
         c10d.destroy_process_group = destroy_process_group
+        self._in_group = c10d.is_initialized
 
     def watch_horovod(self, module: Any) -> None:
         """Its shutdown, which also runs at exit, fails the other ranks at once. `module` is of either Horovod."""
@@ -97,6 +100,11 @@ class Endings:
             self._report_uncaught()  # the script may have replaced sys.excepthook
             self._report_sys_exit()
             self._channel.tell("exiting", failed=self._reported)
+
+    def _leave_group(self) -> None:
+        """Python is about to close the group's connections, which can be seconds before the process is gone."""
+        if not self._reported and self._in_group():
+            self._tell_leaving()
 
     def _leave_quickly(self) -> None:
         """The last thing that a failed script runs. Taking PyTorch apart would keep the next attempt waiting."""
