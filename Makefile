@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks test-horovod docs lint benchmark
+.PHONY: demo test test-environments test-frameworks test-horovod docs lint benchmark
 
 # Trains, then resumes from the checkpoint and trains further.
 demo: $(VENV)/.demo
@@ -11,8 +11,10 @@ demo: $(VENV)/.demo
 	$(BIN)/rankrun -np 2 examples/train.py --checkpoint checkpoints/demo.pt --steps 100
 	$(BIN)/rankrun -np 2 examples/train.py --checkpoint checkpoints/demo.pt --steps 200
 
-test: $(VENV)/.dev .venv-openmpi/.done .venv-mpich/.done .wheels/.done
+test: test-environments
 	$(BIN)/pytest -n 3 --dist loadgroup
+
+test-environments: $(VENV)/.dev .venv-openmpi/.done .venv-mpich/.done .wheels/.done
 
 # The slow tier: real TensorFlow, JAX, Lightning and Accelerate jobs.
 test-frameworks: $(VENV)/.dev .venv-frameworks/.done
