@@ -122,6 +122,11 @@ def test_one_rank_for_each_cpu(bench):
         (["python", "-u", "nope.py"], "nope.py does not exist"),
         (["-m", "nope.inner"], "has no module named nope"),
         (["nope"], "nope is not on the PATH"),
+        (["/tmp"], "/tmp is a directory"),
+        (["A=/b", "true"], "put -x A=... among"),
+        (["python job.py"], "Leave out the quotes"),
+        (["./job --lr 1"], "Leave out the quotes"),
+        (["run", "plna"], "plna is not on the PATH"),
         (["plain"], "write ./plain"),
         (["./plain"], "chmod +x"),
         (["./dos"], "Windows line ending"),
@@ -144,6 +149,7 @@ def test_what_cannot_start_is_explained(bench, words, message):
     ("words", "message"),
     [
         ([], "no program was given"),
+        (["plna"], "Did you mean plan?"),
         (["--nproc", "2", "true"], "did you mean --nproc-per-node?"),
         (["-np", "2", "--stdin", "2", "true"], "--stdin names rank 2, but the job has only ranks 0-1"),
         (["-np", "3", "--nproc-per-node", "2", "true"], "-np 3 asks for more than the 2 slots"),
@@ -154,7 +160,31 @@ def test_usage_errors_exit_with_2(bench, words, message):
 
 
 def test_help_lists_the_options(bench):
-    assert "--nproc-per-node N" in bench.run("--help").out
+    assert "--nproc-per-node N" in bench.run("--help").out == bench.run("help").out
+    assert "--follow" in bench.run("help", "logs").out
+
+
+@pytest.mark.parametrize(
+    ("program", "ranks", "warned"),
+    [
+        ("torchrun a", 2, True),
+        ("torchrun a", 1, False),
+        ("-m torch.distributed.run a", 2, True),
+        ("true srun", 2, False),
+    ],
+)
+def test_a_launcher_as_the_program_gets_a_warning(bench, program, ranks, warned):
+    findings = json.loads(bench.run("plan", "--json", "-np", ranks, *program.split()).out)["findings"]
+    assert ("program.launcher" in [finding["id"] for finding in findings]) == warned
+
+
+@pytest.mark.parametrize("script", ["broken.py", "job.py"])
+def test_a_syntax_error_is_placed_where_it_stands(bench, script):
+    (bench.folder / "broken.py").write_text("\ndef f(:\n")
+    bench.script("import broken")
+    cause = bench.run(script, status=1).report["cause"]
+    assert (cause["file"], cause["line"]) == (str(bench.folder / "broken.py"), 2)
+    assert cause["summary"].endswith("raised SyntaxError: invalid syntax, in <module>, broken.py:2")
 
 
 def test_closed_standard_streams_are_harmless(bench):

@@ -6,6 +6,10 @@ import os
 import re
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+_LAUNCHERS = (
+    *("rankrun", "torchrun", "horovodrun", "mpirun", "mpiexec", "srun", "deepspeed", "accelerate launch"),
+    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+)
 _SYSTEM_DIRECTORIES = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 
 
@@ -26,6 +30,13 @@ def python_target(argv: list[str]) -> tuple[str, str] | None:
         elif word == "-":
             break
     return None
+
+
+def launcher(argv: list[str]) -> str | None:
+    """The program's name, if it starts ranks itself."""
+    kind, target = (is_python(argv[0]) and python_target(argv)) or ("", "")
+    name = target if kind == "module" else os.path.basename(argv[0])
+    return next((each for each in (name, " ".join([name, *argv[1:2]])) if each in _LAUNCHERS), None)
 
 
 def find(command: str, cwd: str, env: dict[str, str]) -> str | None:

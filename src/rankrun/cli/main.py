@@ -22,7 +22,7 @@ def main() -> int:
         if words[:1] in (["--version"], ["-V"], ["-v"]):
             print(f"rankrun {__version__}")
             return 0
-        command = words.pop(0) if words and words[0] in COMMANDS else "run"
+        command, words = _command(words)
         status: int = importlib.import_module(f"rankrun.cli.{command}").main(words)
         if sys.stdout:
             sys.stdout.flush()
@@ -40,6 +40,20 @@ def main() -> int:
     except BrokenPipeError:  # rankrun logs | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
+
+
+def _command(words: list[str]) -> tuple[str, list[str]]:
+    first = words[0] if words else ""
+    if first in COMMANDS:
+        return first, words[1:]
+    if first == "help":
+        return words[1] if words[1:] and words[1] in COMMANDS else "run", ["--help"]
+    if first.isalpha() and not any(os.path.exists(f"{folder}/{first}") for folder in (".", *os.get_exec_path())):
+        from rankrun.text import suggestion
+
+        if meant := suggestion(first.lower(), COMMANDS):
+            raise UsageError(f"there is no command {first}.{meant} For a program of that name: rankrun run {first}")
+    return "run", words
 
 
 def _fill_closed_streams() -> None:

@@ -51,6 +51,7 @@ SECTIONS = {
         ("rdma.none", "`--fabric rdma` on a node with no RDMA port"),
     ],
     "Warnings about the plan": [
+        ("program.launcher", "The program is torchrun, mpirun or the like, and every rank would run it"),
         ("threads.idle threads.oversubscribed", "A thread count that was kept does not fit the cores"),
         ("bind.squeezed bind.unknown", "The binding that you asked for leaves too little room, or cannot be done"),
         ("gpu.too-few gpu.bad-mask gpu.mig", "Ranks would share a GPU, or the mask names one that is not there"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from rankrun import text
+from rankrun.agent import commands
 from rankrun.plan import gpus
 from rankrun.plan.sheet import Sheet
 from rankrun.spec import JobSpec
@@ -13,7 +14,11 @@ from rankrun.spec import JobSpec
 def apply(spec: JobSpec, run_id: str, sheets: list[Sheet]) -> None:
     world = str(sum(len(sheet.ranks) for sheet in sheets))
     signals = spec.job_options()["--signals-to-handle"]
+    launcher = commands.launcher(spec.argv) if spec.argv and world != "1" else None
     for index, sheet in enumerate(sheets):
+        if launcher:
+            message = f"{launcher} is a launcher too, so each of the {world} ranks will start ranks of its own"
+            sheet.warn("program.launcher", message, "Leave it out, and name the script itself.")
         sheet.set("WORLD_SIZE", world, "ranks in the job")
         sheet.set("LOCAL_WORLD_SIZE", str(sheet.local_size), "ranks on this node")
         place, nodes = (sheet.options.task or [index, len(sheets)])[-2:]

@@ -148,6 +148,9 @@ class Endings:
             ]
             whole = "".join(traceback.format_exception(type(error), error, error.__traceback__))
             message = str(error)
+            if isinstance(error, SyntaxError) and os.path.isfile(error.filename or ""):  # no frame ever ran there
+                stack.append((str(error.filename), error.lineno or 0, "<module>"))
+                message = str(error.msg)
         except Exception:
             stack, whole, message = [], "", ""
         code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1

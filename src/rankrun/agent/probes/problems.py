@@ -47,12 +47,14 @@ def _check_executable(command: str, path: str | None, cwd: str) -> Problem | Non
             else "Install it, or name an interpreter that every node has."
         )
         return Problem("program.no-python", f"the interpreter {command} does not exist", fix)
+    if path is None and os.path.isdir(os.path.join(cwd, command)):
+        return Problem("program.not-executable", f"{command} is a directory", "Name the script in it, or use -m.")
     if path is None and "/" in command:
-        return Problem("program.not-found", f"{command} does not exist", _SAME_PATH)
+        return Problem("program.not-found", f"{command} does not exist", _shell_slip(command) or _SAME_PATH)
     if path is None:
         here = os.path.isfile(os.path.join(cwd, command))
-        fix = f"To run the file in this directory, write ./{command}" if here else "Install it, or give its path."
-        return Problem("program.not-found", f"{command} is not on the PATH", fix)
+        fix = f"To run the file in this directory, write ./{command}" if here else _shell_slip(command)
+        return Problem("program.not-found", f"{command} is not on the PATH", fix or "Install it, or give its path.")
     if not os.access(path, os.X_OK):
         fix = "Make it executable with chmod +x, or put its interpreter in front of it."
         return Problem("program.not-executable", f"{command} is not executable", fix)
@@ -79,7 +81,18 @@ def _check_script(script: str, cwd: str) -> list[Problem]:
         return []
     if os.path.exists(path):
         return [Problem("program.no-script", f"{path} cannot be read", "Let the account that runs the ranks read it.")]
-    return [Problem("program.no-script", f"the script {path} does not exist", _SAME_PATH)]
+    return [Problem("program.no-script", f"the script {path} does not exist", _shell_slip(script) or _SAME_PATH)]
+
+
+def _shell_slip(word: str) -> str:
+    """The fix, if this was written for a launcher that hands its command to a shell."""
+    name, equals, _ = word.partition("=")
+    if equals and name.isidentifier():
+        return f"No shell reads the command. To set a variable, put -x {name}=... among rankrun's options."
+    first, blank, rest = word.partition(" ")
+    if blank and (commands.is_python(first) or " -" in blank + rest):
+        return "No shell reads the command, so it was taken as one name. Leave out the quotes around it."
+    return ""
 
 
 def _check_module(python: str, module: str, program: Program) -> list[Problem]:
