@@ -36,6 +36,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.demo
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/threads.py
+	$(BIN)/python benchmarks/restart.py
 
 # Compiled as an ordinary install would be, so that start-up is as fast as users see it.
 $(VENV)/.demo: pyproject.toml

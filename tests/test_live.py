@@ -103,6 +103,24 @@ def test_report_survives_a_launcher_killed_in_mid_write(bench):
     wait_until(lambda: not bench.survivors())
 
 
+def test_a_log_directory_is_shared_with_other_tools_and_later_versions(bench):
+    job = bench.run("echo", "mine")
+    run = job.directory
+    for name, content in (("other", {"started": "today"}), ("later", {"format": 2})):
+        (run.parent / name).mkdir()
+        (run.parent / name / "run.json").write_text(json.dumps(content))
+    listing = bench.run("runs", "--json")
+    assert [each["id"] for each in json.loads(listing.out)["runs"]] == [run.name]
+    assert listing.err.count("later version") == 1 and "mine" in bench.run("logs").out
+    assert "later version" in bench.run("report", "later", status=2).err
+
+    (run / "plan.json").write_text('{"format": 1}')
+    with (run / "events.jsonl").open("a") as events:
+        events.write('{"format": 1}\n')
+    bench.run("report", "--html")
+    assert "job succeeded" in (run / "report.html").read_text()
+
+
 def test_the_page_is_self_contained_and_log_text_stays_text(bench):
     hostile = "</pre></title><script>alert(1)</script><img src=x>"
     script = bench.script("until('go'); raise ValueError(sys.argv[1])")

@@ -59,6 +59,8 @@ def test_a_flag_replaces_the_files_other_way_of_saying_it(spec):
     ("content", "message"),
     [
         ("treads = 4", "0.toml: unknown key 'treads'. Did you mean threads?"),
+        ("[run]\nnp = 2", "Options stand at the top of the file"),
+        ("js-run = true", "The keys are the long options"),
         ("hosts = a,b", "line 1"),
         ("np = 'many'", "0.toml: np 'many': expected a whole number"),
         ("no-fold = 'yes'", "expected true or false"),

@@ -54,11 +54,7 @@ def add(choices: Choices, paths: list[str]) -> None:
         for key, value in _read(path).items():
             option = _KEYS.get(key.strip().lower().lstrip("-"))
             if option is None or option.name == "no-config":
-                hint = (
-                    text.suggestion(key.lower().replace("_", "-"), OPTIONS)
-                    or " The keys are the long options of rankrun --help."
-                )
-                raise UsageError(f"{path}: unknown key {key!r}.{hint}")
+                raise UsageError(f"{path}: unknown key {key!r}.{_hint(key, value)}")
             if option.name in seen:
                 raise UsageError(f"{path}: {option.name} is given twice, in two spellings. Remove one.")
             seen.add(option.name)
@@ -77,6 +73,13 @@ def add(choices: Choices, paths: list[str]) -> None:
     for name, other in (("np", "nproc-per-node"), ("nproc-per-node", "np")):
         if other in choices and choices.given[other].source == "config":
             choices.drop_weaker(name, other)
+
+
+def _hint(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return " Options stand at the top of the file, and the only sections are [env] and [ssh-option]."
+    names = {option.name for option in _KEYS.values()} - {"no-config"}
+    return text.suggestion(key.lower().replace("_", "-"), names) or " The keys are the long options of rankrun --help."
 
 
 def _read(path: str) -> dict[str, Any]:

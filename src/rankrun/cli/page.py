@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Callable
 
 from rankrun import text
@@ -14,7 +15,7 @@ from rankrun.diagnose.verdict import Verdict
 from rankrun.plan.model import Plan
 from rankrun.record import layout
 from rankrun.record.reader import Run
-from rankrun.wire.codec import load
+from rankrun.wire.codec import Malformed, load
 
 _WIDTH, _LEFT, _ROW = 900, 110, 20
 _MOST_ROWS = 48
@@ -63,8 +64,8 @@ def render(run: Run, verdict: Verdict, attempt: int | None) -> str:
         parts += ["<h2>Ranks</h2>", *_timeline(placement, events, began, span, cause.get("rank"))]
     if len(samples) > 1:
         parts += ["<h2>Resources</h2>", *_plots(samples, began, span, f"{cause.get('node')}:{cause.get('rank')}")]
-    if stored := run.document(layout.PLAN):
-        parts += ["<h2>Plan</h2>", *_plan(load(Plan, stored))]
+    with suppress(Malformed):  # a job that did not start has none
+        parts += ["<h2>Plan</h2>", *_plan(load(Plan, run.document(layout.PLAN)))]
     return "\n".join(parts) + "\n"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,15 +29,15 @@ class Run:
         return float(self.info.get("started", 0))
 
     def document(self, name: str) -> dict[str, Any]:
-        """Empty if it was never written."""
+        """Empty if it was never written, or not by rankrun."""
         try:
             with open(os.path.join(self.directory, name), "rb") as file:
                 document = json.load(file)
         except (OSError, ValueError):
             return {}
-        if not isinstance(document, dict):
+        if not isinstance(document, dict) or not isinstance(document.get("format"), int):
             return {}
-        if document.get("format") != layout.FORMAT:
+        if document["format"] > layout.FORMAT:
             raise UsageError(f"{self.directory} was written by a later version of rankrun. Upgrade to read it.")
         return document
 
@@ -64,6 +65,8 @@ class Run:
         """Of one attempt, by default the latest, after the job's first event."""
         found: list[dict[str, Any]] = []
         for event in self.lines(layout.EVENTS):
+            if not {"event", "time"} <= event.keys():
+                continue
             if event["event"] == "restart":
                 if attempt is not None and event["attempt"] > attempt:
                     break
@@ -94,14 +97,20 @@ class Run:
 
 
 def runs(log_dir: str) -> list[Run]:
-    """The oldest first."""
+    """The oldest first. The folder may be shared with other tools, and with a later rankrun."""
     try:
         paths = [os.path.join(log_dir, name) for name in os.listdir(log_dir)]
     except FileNotFoundError:
         return []
     except OSError as error:
         raise UsageError(f"cannot read {log_dir}: {error.strerror}. Name the log directory with --log-dir.") from None
-    return sorted((Run(path) for path in paths if _is_run(path)), key=lambda run: run.started)
+    found = []
+    for path in filter(_is_run, paths):
+        try:
+            found.append(Run(path))
+        except UsageError as error:
+            print(f"rankrun: warning: {text.printable(str(error))}", file=sys.stderr)
+    return sorted((run for run in found if run.info), key=lambda run: run.started)
 
 
 def find(log_dir: str, wanted: str | None, prefer_running: bool = False) -> Run:
