@@ -29,6 +29,36 @@ def agree(found, expected, dtype):
 
 
 @case
+def names_that_libraries_take_from_inner_modules():
+    from horovod.common import util
+    from horovod.torch import mpi_ops
+
+    for name in [
+        "init",
+        "shutdown",
+        "rank",
+        "size",
+        "local_rank",
+        "Average",
+        "Sum",
+        "Adasum",
+        "add_process_set",
+        "HorovodInternalError",
+    ]:
+        assert getattr(mpi_ops, name) == getattr(hvd, name), name
+    assert util.split_list([*range(7)], 3) == [[0, 1, 2], [3, 4], [5, 6]] and util.split_list([1], 2) == [[1], []]
+    assert [n for n in range(9) if util.num_rank_is_power_2(n)] == [1, 2, 4, 8]
+
+
+@builtin_case
+def what_it_was_built_with():
+    from horovod.common import util
+
+    assert util.gloo_built(verbose=True) and not util.mpi_built() and not util.gpu_available("tensorflow")
+    assert util.extension_available("torch") and not util.extension_available("mxnet")
+
+
+@case
 def reductions(dtypes=DTYPES):
     for shape in SHAPES:
         whole = everyones(shape)

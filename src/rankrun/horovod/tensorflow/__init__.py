@@ -5,6 +5,7 @@ from ..common.basics import handle_average_backwards_compatibility
 from ..common.exceptions import HorovodInternalError
 from ..common.process_sets import *
 from ..common.unsupported import refusing
+from ..common.util import gpu_available
 from . import elastic
 from .compression import Compression
 from .functions import allgather_object, broadcast_, broadcast_object, broadcast_object_fn, broadcast_variables

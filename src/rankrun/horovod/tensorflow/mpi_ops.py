@@ -8,7 +8,9 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from ..common import basics, process_sets
+from ..common.basics import *  # scripts take rank, size and the like from this module too
 from ..common.basics import Average, Sum, handle_average_backwards_compatibility
+from ..common.process_sets import *
 from ..common.process_sets import ProcessSet, global_process_set
 from ..core import operations
 from . import bridge

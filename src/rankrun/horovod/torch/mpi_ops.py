@@ -8,7 +8,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from ..common.basics import *  # scripts take rank, Sum and the like from this module too
 from ..common.basics import Average, handle_average_backwards_compatibility, reduction_name
+from ..common.exceptions import HorovodInternalError
+from ..common.process_sets import *
 from ..common.process_sets import ProcessSet, global_process_set
 from ..core import operations
 from ..core.collectives import scale
