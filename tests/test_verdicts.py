@@ -222,12 +222,17 @@ def test_other_mpi_libraries_run_and_fail_under_the_same_supervision(bench, lab,
         assert MPI.COMM_WORLD.rank == rank
         print(MPI.COMM_WORLD.allreduce(rank))
         if sys.argv[1:] and rank == 2:
-            raise ValueError("only here")
+            exec(sys.argv[1])
         MPI.COMM_WORLD.barrier()
     """)
-    assert bench.run("--mpi", "-H", "n1:2,n2:2", python, script, on=lab["login"]).documents() == [6] * 4
-    job = bench.run("--mpi", "-H", "n1:2,n2:2", python, script, "fail", on=lab["login"], status=1)
+    command = "--mpi", "-H", "n1:2,n2:2", python, script
+    assert bench.run(*command, on=lab["login"]).documents() == [6] * 4
+    segments = [lab[name].sh("ls /dev/shm") for name in ("n1", "n2")]
+    job = bench.run(*command, "raise ValueError('only here')", on=lab["login"], status=1)
     assert "n2:2 raised ValueError: only here" in verdict(job)
+    assert segments == [lab[name].sh("ls /dev/shm") for name in ("n1", "n2")]
+    job = bench.run(*command, "MPI.COMM_WORLD.Abort(7)", on=lab["login"], status=7)
+    assert "n2:2 exited with status 7" in verdict(job)
 
 
 def test_mpirun_failing_to_start_is_explained(bench):

@@ -186,8 +186,39 @@ def test_collectives_replayed_from_a_cuda_graph_are_no_stall():
 @pytest.mark.parametrize(("said", "crash_at", "culprit"), [([], 1.01, 9), ([], 1.5, 1), (["bad input"], 1.01, 1)])
 def test_under_mpi_a_silent_exit_just_before_a_crash_is_its_echo(said, crash_at, culprit):
     start = event("start", 0, world_size=16, nodes={"n0": [0, 8], "n1": [8, 8]}, mpi=True)
-    result = verdict.judge("run", [start, exited(1, 1, 14) | {"last_lines": said}, exited(9, crash_at, -11)])
+    result = verdict.judge("run", [start, exited(1, 1, 1) | {"last_lines": said}, exited(9, crash_at, -11)])
     assert result.report["cause"]["rank"] == culprit
+
+
+def under_mpi(*events):
+    return verdict.judge(
+        "run", [event("start", 0, world_size=16, nodes={"n0": [0, 8], "n1": [8, 8]}, mpi=True), *events]
+    )
+
+
+@pytest.mark.parametrize("echo_at", [0.99, 1.01])
+@pytest.mark.parametrize(("code", "status"), [(-9, 137), (-11, 139), (3, 3), (0, 1)])
+def test_open_mpi_5s_echo_is_not_blamed_even_if_it_is_seen_first(code, status, echo_at):
+    result = under_mpi(exited(1, echo_at, 14, "loss 0.1", abrupt=True), exited(9, 1, code, "loss 0.1", abrupt=True))
+    assert (result.report["cause"]["rank"], result.exit_code) == (9, status)
+    assert result.report["cause"]["summary"].startswith("n1:9 ")
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_mpichs_abort_is_blamed_however_the_ranks_then_end(stopped):
+    after = "[cli-1]: PMIU_write error; fd=3 buf=:cmd=barrier_in"
+    abort = "Abort(7) on node 9 (rank 9 in comm 0): application called MPI_Abort(MPI_COMM_WORLD, 7) - process 9"
+    result = under_mpi(
+        event("mpirun", 1, summary="mpirun exited with status 7", last_lines=[], started=True),
+        exited(1, 1.1, 15, after, stopped=stopped),
+        exited(9, 1.2, 15, stopped=stopped) | {"last_lines": [abort, after]},
+    )
+    assert (result.report["cause"]["summary"], result.exit_code) == ("n1:9 exited with status 7, through MPI_Abort", 7)
+
+
+def test_different_statuses_are_different_failures():
+    lines = judge(exited(1, 1, 3), exited(2, 1.1, 4)).text.splitlines()
+    assert lines[0].endswith("n0:1 exited with status 3") and "  rank 2 also exited with status 4" in lines
 
 
 def test_an_error_from_a_tf_function_is_headed_by_its_own_words():

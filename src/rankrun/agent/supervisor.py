@@ -23,6 +23,7 @@ from rankrun.wire import messages as m
 if TYPE_CHECKING:
     from rankrun.agent.horovod_store import Store
     from rankrun.agent.mpi import MpiBridge
+    from rankrun.agent.segments import Segments
 
 # Shared by a node's pipes. Linux shrinks all of a user's new pipes once theirs add up to 64 MiB.
 _PIPE_BUDGET = 16 << 20
@@ -44,6 +45,7 @@ class Supervisor:
         self.observer: Observer | None = None
         self.mpi: MpiBridge | None = None
         self._store: Store | None = None
+        self._segments: Segments | None = None
         self._unstarted: dict[int, int] = {}  # with their local ranks; under MPI, until mpirun gets to them
         self._hook_folder: str | None = None
         self._ranks: list[Rank] = []
@@ -84,6 +86,10 @@ class Supervisor:
 
             address, port = (order.env[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
             self._store = Store(self._loop, address, int(port))
+        if order.wiring in ("launched", "inherited"):
+            from rankrun.agent.segments import Segments
+
+            self._segments = Segments(self._loop, self._running.values())
         if order.wiring == "inherited" and env.get("PMI_FD", "").isdigit():
             start_rank(order.ranks[0].rank, {"PMI_FD": "3"}, int(env["PMI_FD"]))
         elif order.wiring == "launched":
@@ -166,6 +172,8 @@ class Supervisor:
             self._link.send(m.Exited(self._unstarted.popitem()[0], -number, time.monotonic(), stopped=True))
         self._reap()  # a rank that has already ended was not stopped by us
         self._cancel_stop_timers()
+        if self._segments:
+            self._segments.look()
         if number == signal.SIGKILL:
             self._kill()
             return
@@ -222,6 +230,8 @@ class Supervisor:
             self.stdin.close()
         if self._store:
             self._store.close()
+        if self._segments:
+            self._segments.remove()
         if self.mpi:
             self.mpi.remove()
         return [f"{p.pid} ({p.name}, state {p.state})" for p in processes.descendants(self._preloader.pids)]

@@ -10,15 +10,15 @@ import signal
 from collections import defaultdict
 
 from rankrun import errors, text
-from rankrun.diagnose import failures, stacks
+from rankrun.diagnose import failures, mpi, stacks
 from rankrun.diagnose.cause import Cause
 from rankrun.diagnose.failures import Event, Failure
-from rankrun.diagnose.signatures import ECHO, MPI_ABORTED, ROOT, SHARED, TIMEOUT
+from rankrun.diagnose.signatures import ECHO, ROOT, SHARED, TIMEOUT
 from rankrun.wire.codec import load
 from rankrun.wire.evidence import Frame, Stack, own_frame
 
 # A process's connections close a little before its exit is seen.
-_EXIT_LAG, _CRASH_LAG = 1.0, 0.25
+_EXIT_LAG = 1.0
 # A scheduler's signal reaches the ranks, the agents and us within this time.
 _SWEEP = 2.0
 
@@ -55,21 +55,8 @@ class History:
                 found[rank] = closing
         self.failures = sorted(filter(None, found.values()), key=lambda failure: failure.at)
         if any(event.get("mpi") for event in self.of["start"]):
-            self._see_mpi_aborts()
-
-    def _see_mpi_aborts(self) -> None:
-        """When a rank dies or leaves without finalizing, Open MPI makes the others exit, silently."""
-        deaths = [failure.at for failure in self.failures[:1]]
-        deaths += [event["at"] for event in self.of["exit"] if event["abrupt"] and not event["code"]]
-        crashes = [failure.at for failure in self.failures if failure.kind == "signal"]
-        for index, failure in enumerate(self.failures):
-            if failure.kind != "exit" or failure.signature:
-                continue
-            exited = self.exits.get(failure.rank, {})
-            # A crashing rank's connections close before its death is seen, so the echo can come first.
-            beside_a_crash = not exited.get("last_lines") and any(abs(at - failure.at) < _CRASH_LAG for at in crashes)
-            if beside_a_crash or (exited.get("abrupt") and min(deaths) < failure.at):
-                self.failures[index] = failure._replace(signature=MPI_ABORTED)
+            ended = min((event["at"] for event in self.of["mpirun"]), default=float("inf"))
+            self.failures = mpi.sorted_out(self.failures, self.exits, ended)
 
     def _went_on(self, rank: int, since: float) -> bool:
         return any(event["rank"] == rank and event["at"] > since for event in self.of["rejoined"])
@@ -129,7 +116,7 @@ def _from(failure: Failure, summary: str) -> Cause:
 
 
 def _own(history: History, root: Failure, own: list[Failure]) -> Cause:
-    alike = [failure.rank for failure in history.failures if failure.likeness == root.likeness]
+    alike = [f.rank for f in history.failures if f.role == ROOT and f.likeness == root.likeness]
     who = history.label(root.rank)
     if len(alike) > 1:
         who = f"all {len(alike)} ranks" if len(alike) == len(history.nodes) else text.ranks(alike)
@@ -198,6 +185,8 @@ def _left(history: History, leavers: dict[int, Event], first: Failure, quoted: C
 def _mpirun(history: History, event: Event) -> Cause:
     """mpirun gave up although no rank had failed."""
     leavers = list(history.leavers(event["at"] - _EXIT_LAG))
+    # Its daemon can notice before its agent does.
+    leavers = leavers or [rank for rank, left in history.leavers(event["at"]).items() if left.get("abrupt")]
     if len(leavers) == 1 and event["started"]:
         summary = f"{history.label(leavers[0])} exited with status 0 without finalizing MPI, while others still ran"
         return Cause("early_exit", summary, 1, history.nodes[leavers[0]], leavers[0], remedy=_SAME_STEPS)

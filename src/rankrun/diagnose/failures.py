@@ -50,7 +50,7 @@ class Failure(NamedTuple):
 
     @property
     def likeness(self) -> tuple[object, ...]:
-        return self.kind, re.sub(r"\d+", "", self.what), self.frame and self.frame[:2]
+        return self.kind, self.status, re.sub(r"\d+", "", self.what), self.frame and self.frame[:2]
 
 
 def status(code: int) -> int:

@@ -57,7 +57,7 @@ CATALOGUE = (
         "mpi.peer-gone",
         ECHO,
         r"lost communication with a remote daemon|MPI_ERR_PROC_(ABORTED|FAILED)|"
-        r"mca_btl_tcp.*(Connection reset|Broken pipe)|failed to read from remote process",
+        r"mca_btl_tcp.*(Connection reset|Broken pipe)|failed to read from remote process|PMIU?_write error",
         _GONE,
     ),
     Signature("jax.peer-gone", ECHO, r"another task died|detected fatal errors.*coordinat", _GONE),

@@ -76,6 +76,7 @@ def _mpirun(sheets: list[Sheet], addresses: list[Address], found: Mpirun, extra:
     parameters["oob_tcp_if_include" if found.version < 5 else "prte_if_include"] = subnets
     if len(sheets) == 1:
         parameters = {}
+    parameters["odls_base_sigkill_timeout"] = "0"  # it would sleep twice for a second, over shims that end at once
     ours = ["--allow-run-as-root", "--bind-to", "none", "--map-by", "slot:oversubscribe", "--host", hosts]
     return [
         found.path,

@@ -1,0 +1,55 @@
+"""Under MPI, one rank's end makes the library end the others, with little to tell them from the first."""
+
+from __future__ import annotations
+
+import re
+
+from rankrun.diagnose.failures import Event, Failure
+from rankrun.diagnose.signatures import MPI_ABORTED, ROOT
+
+# A dying rank's connections close before its death is seen, so an echo can come this much earlier.
+_LAG = 0.25
+# MPI_ERR_UNKNOWN, with which Open MPI 5 exits when a peer's socket closes.
+_SOCKET_CLOSED = 14
+_ABORT = re.compile(r"application called MPI_Abort\(.*, (-?\d{1,9})\)")
+
+
+def sorted_out(failures: list[Failure], exits: dict[int, Event], mpirun_ended: float) -> list[Failure]:
+    """The failures in order of time, with the echoes marked."""
+    by_rank = {failure.rank: failure for failure in failures}
+    for rank, exited in exits.items():
+        known = by_rank.get(rank)
+        if (known is None or (known.kind == "exit" and not known.frame)) and (abort := _abort(exited, mpirun_ended)):
+            by_rank[rank] = abort
+    failures = sorted(by_rank.values(), key=lambda failure: failure.at)
+
+    deaths = [failure.at for failure in failures if failure.status != _SOCKET_CLOSED]
+    deaths += [event["at"] for event in exits.values() if event["abrupt"] and not event["code"]]
+    first = min(deaths, default=float("inf"))
+    crashes = (f for f in failures if f.role == ROOT and f.status > 128 and f.kind not in ("exit", "exception"))
+    signals = [failure.at for failure in crashes][:64]
+
+    def is_echo(failure: Failure) -> bool:
+        if failure.kind != "exit" or failure.signature or failure.certain:
+            return False
+        exited = exits.get(failure.rank, {})
+        wordless = exited.get("abrupt") or not exited.get("last_lines")
+        return bool(
+            (failure.status == _SOCKET_CLOSED and first < failure.at + _LAG)
+            or (wordless and any(abs(at - failure.at) < _LAG for at in signals))
+            or (exited.get("abrupt") and first < failure.at)
+        )
+
+    return [failure._replace(signature=MPI_ABORTED) if is_echo(failure) else failure for failure in failures]
+
+
+def _abort(exited: Event, mpirun_ended: float) -> Failure | None:
+    """MPICH's MPI_Abort ends mpirun and returns, so how the rank itself then ends says nothing."""
+    lines = exited["last_lines"]
+    for count, line in enumerate(lines, 1):
+        if match := _ABORT.search(line):
+            at, status = min(exited["at"], mpirun_ended), int(match[1]) & 255 or 1
+            what = f"exited with status {status}, through MPI_Abort"
+            failure = Failure(exited["node"], exited["rank"], at, exited["slack"], "exit", what, status)
+            return failure._replace(evidence=lines[:count], certain=True)
+    return None
