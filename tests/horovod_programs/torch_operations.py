@@ -249,6 +249,18 @@ def unusual_tensors():
 
 
 @builtin_case
+def no_odd_tensor_ends_the_engine():
+    with torch.inference_mode():  # so large that the fusion buffer is made anew, here
+        hvd.grouped_allreduce([torch.ones(3 << 20), torch.ones(3 << 20)])
+    same(hvd.grouped_allreduce([torch.ones(5000), torch.ones(2)])[1], [1, 1])
+    conjugate = torch.tensor([1j * (rank + 1)]).conj()
+    same(hvd.allgather(conjugate).imag, [-other - 1 for other in ranks])
+    same(hvd.broadcast_(conjugate, 0).imag, [-1])
+    with raises(ValueError, "expanded tensor"):
+        hvd.allreduce_(torch.ones(1).expand(3000))
+
+
+@builtin_case
 def bad_calls_say_what_is_wrong():
     for kind, words, call in (
         (ValueError, "this is list", lambda: hvd.allreduce([1.0])),

@@ -21,7 +21,7 @@ _WIDER.update({getattr(torch, name): torch.int64 for name in ("uint16", "uint32"
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A view if it is contiguous."""
-    flat = tensor.reshape(-1)
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
@@ -115,7 +115,8 @@ class Collectives:
 
     def broadcast(self, operation: Operation, source: Tensor, target: Tensor) -> None:
         root = self._ranks.index(operation.root)
-        flat = target if target.is_contiguous() else torch.empty(target.shape, dtype=target.dtype, device=target.device)
+        plain = target.is_contiguous() and not target.is_conj() and not target.is_neg()
+        flat = target if plain else torch.empty(target.shape, dtype=target.dtype, device=target.device)
         if root == self._place and flat is not source:
             flat.copy_(source)
         if self._group and flat.numel():
@@ -163,5 +164,6 @@ class Collectives:
         """The fusion buffer, which is kept: fresh memory costs more than the copy into it."""
         size = count * dtype.itemsize
         if self._buffer is None or len(self._buffer) < size or self._buffer.device != device:
-            self._buffer = torch.empty(max(size, 16), dtype=torch.uint8, device=device)
+            with torch.inference_mode(False):  # or it could not be written once training goes on
+                self._buffer = torch.empty(max(size, 16), dtype=torch.uint8, device=device)
         return self._buffer[:size].view(dtype)

@@ -37,6 +37,9 @@ def _describe(kind: str, tensors: Sequence[Tensor], process_set: ProcessSet, ski
 def _submit(
     name: str | None, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], lengths: Any = None
 ) -> Handle:
+    for output in (output for output in outputs if not output.is_contiguous()):
+        if any(stride == 0 and length > 1 for stride, length in zip(output.stride(), output.shape)):
+            raise ValueError(f"{operation.kind} cannot write in place to an expanded tensor. Clone it first.")
     handle = Handle(operation, list(inputs), list(outputs))
     return basics.engine().submit(None if name is None else str(name), handle, lengths)
 
