@@ -26,3 +26,34 @@ def test_two_ranks_train_one_model(bench, lab, framework, placement):
     assert losses[-1] < losses[0] / 100
     first, second = re.findall(r"weights (\S+) on 2 ranks", job.out)
     assert first == second
+
+
+LOOPS = {
+    "jax": """
+        import jax, numpy
+        from jax.experimental.multihost_utils import process_allgather
+        jax.distributed.initialize()
+        step = lambda: process_allgather(numpy.ones(3))
+    """,
+    "tensorflow": """
+        import tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        step = tf.function(lambda: strategy.reduce("SUM", strategy.run(lambda: tf.ones(3)), axis=None))
+    """,
+}
+
+
+@pytest.mark.parametrize("status", [0, 4])
+@pytest.mark.parametrize("framework", LOOPS)
+def test_a_rank_that_leaves_early_is_blamed(bench, framework, status):
+    need(not PYTHON.exists() and "run make test-frameworks")
+    loop = f"""
+        for count in range(10):
+            step()
+            if (rank, count) == (0, 3):
+                sys.exit({status})
+    """
+    job = bench.run(
+        "-np", 2, "--hang-timeout", 10, "--grace", 1, PYTHON, bench.script(LOOPS[framework] + loop), status=None
+    )
+    assert job.process.returncode and job.report["cause"]["rank"] == 0

@@ -50,6 +50,8 @@ def stack(rank, function="step", op=None, **fields):
         ("NCCL WARN Call to ibv_modify_qp failed with 110, retrying", None),
         ("NET/Plugin: OSError: libnccl-net.so: cannot open shared object file", None),
         ("ImportError: libcudnn.so.9: cannot open shared object file", "library.missing"),
+        ("UnavailableError: Collective ops is aborted by: Stream removed (Socket closed)", "tensorflow.peer-gone"),
+        ("pmi1_barrier(120)...............: PMI_Barrier returned -1", "mpi.peer-gone"),
         ("HorovodInternalError: Horovod has been shut down.", "horovod.shut-down"),
         ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "loader.bus-error"),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", None),  # a download, not a rank
@@ -197,23 +199,31 @@ def under_mpi(*events):
 
 
 @pytest.mark.parametrize("echo_at", [0.99, 1.01])
+@pytest.mark.parametrize("python", [False, True])
 @pytest.mark.parametrize(("code", "status"), [(-9, 137), (-11, 139), (3, 3), (0, 1)])
-def test_open_mpi_5s_echo_is_not_blamed_even_if_it_is_seen_first(code, status, echo_at):
-    result = under_mpi(exited(1, echo_at, 14, "loss 0.1", abrupt=True), exited(9, 1, code, "loss 0.1", abrupt=True))
+def test_open_mpi_5s_echo_is_not_blamed_even_if_it_is_seen_first(code, status, python, echo_at):
+    result = under_mpi(exited(1, echo_at, 14, "loss 0.1", abrupt=python), exited(9, 1, code, "loss 0.1", abrupt=python))
     assert (result.report["cause"]["rank"], result.exit_code) == (9, status)
     assert result.report["cause"]["summary"].startswith("n1:9 ")
 
 
-@pytest.mark.parametrize("stopped", [False, True])
-def test_mpichs_abort_is_blamed_however_the_ranks_then_end(stopped):
+@pytest.mark.parametrize(("code", "stopped"), [(15, False), (-13, False), (-15, True)])
+def test_mpichs_abort_is_blamed_however_the_ranks_then_end(code, stopped):
     after = "[cli-1]: PMIU_write error; fd=3 buf=:cmd=barrier_in"
     abort = "Abort(7) on node 9 (rank 9 in comm 0): application called MPI_Abort(MPI_COMM_WORLD, 7) - process 9"
     result = under_mpi(
         event("mpirun", 1, summary="mpirun exited with status 7", last_lines=[], started=True),
-        exited(1, 1.1, 15, after, stopped=stopped),
-        exited(9, 1.2, 15, stopped=stopped) | {"last_lines": [abort, after]},
+        exited(1, 1.1, code, after * (code > 0), stopped=stopped),
+        exited(9, 1.2, code, stopped=stopped) | {"last_lines": [abort, after]},
     )
     assert (result.report["cause"]["summary"], result.exit_code) == ("n1:9 exited with status 7, through MPI_Abort", 7)
+
+
+@pytest.mark.parametrize(("left_at", "doubted"), [(1.99, True), (1, False)])
+def test_under_mpi_a_crash_just_after_a_rank_left_is_doubted(left_at, doubted):
+    assert (
+        "n1:9 exited with status 0 just before" in under_mpi(exited(9, left_at, 0), exited(1, 2, -11)).text
+    ) == doubted
 
 
 def test_different_statuses_are_different_failures():

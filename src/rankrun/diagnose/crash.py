@@ -54,7 +54,8 @@ class History:
             if closing and first is not None and not self._went_on(rank, closing.at):
                 found[rank] = closing
         self.failures = sorted(filter(None, found.values()), key=lambda failure: failure.at)
-        if any(event.get("mpi") for event in self.of["start"]):
+        self.under_mpi = any(event.get("mpi") for event in self.of["start"])
+        if self.under_mpi:
             ended = min((event["at"] for event in self.of["mpirun"]), default=float("inf"))
             self.failures = mpi.sorted_out(self.failures, self.exits, ended)
 
@@ -125,6 +126,10 @@ def _own(history: History, root: Failure, own: list[Failure]) -> Cause:
     rival = next((failure for failure in own if failure.rank not in alike), None)
     if rival and rival.at - root.at <= root.slack + rival.slack and rival.node != root.node:
         notes.append(f"{history.label(rival.rank)} failed at the same moment, so either may have been first.")
+    if history.under_mpi and root.kind == "signal" and (left := mpi.left_just_before(root, history.exits)) is not None:
+        notes.append(
+            f"{history.label(left)} exited with status 0 just before. Unless it finalized MPI, that may be why."
+        )
     if root.rank == 0 and any(f.signature and f.signature.id == "c10d.store-gone" for f in history.failures):
         notes.append("Rank 0 held PyTorch's store, which went with it.")
     return cause._replace(notes=notes, details={**cause.details, "ranks": sorted(alike)})

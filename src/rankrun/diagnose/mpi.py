@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 
 from rankrun.diagnose.failures import Event, Failure
 from rankrun.diagnose.signatures import MPI_ABORTED, ROOT
@@ -11,6 +12,8 @@ from rankrun.diagnose.signatures import MPI_ABORTED, ROOT
 _LAG = 0.25
 # MPI_ERR_UNKNOWN, with which Open MPI 5 exits when a peer's socket closes.
 _SOCKET_CLOSED = 14
+# MPICH's ranks die of this when they write to an mpirun that has gone.
+_BROKEN_PIPE = 128 + signal.SIGPIPE
 _ABORT = re.compile(r"application called MPI_Abort\(.*, (-?\d{1,9})\)")
 
 
@@ -19,28 +22,38 @@ def sorted_out(failures: list[Failure], exits: dict[int, Event], mpirun_ended: f
     by_rank = {failure.rank: failure for failure in failures}
     for rank, exited in exits.items():
         known = by_rank.get(rank)
-        if (known is None or (known.kind == "exit" and not known.frame)) and (abort := _abort(exited, mpirun_ended)):
+        vague = known is None or known.status == _BROKEN_PIPE or (known.kind == "exit" and not known.frame)
+        if vague and (abort := _abort(exited, mpirun_ended)):
             by_rank[rank] = abort
     failures = sorted(by_rank.values(), key=lambda failure: failure.at)
 
     deaths = [failure.at for failure in failures if failure.status != _SOCKET_CLOSED]
-    deaths += [event["at"] for event in exits.values() if event["abrupt"] and not event["code"]]
-    first = min(deaths, default=float("inf"))
+    left = [event for event in exits.values() if not event["code"] and not event["stopped"]]
+    first = min([*deaths, *(event["at"] for event in left if event["abrupt"])], default=float("inf"))
     crashes = (f for f in failures if f.role == ROOT and f.status > 128 and f.kind not in ("exit", "exception"))
-    signals = [failure.at for failure in crashes][:64]
+    signals = [failure.at for failure in crashes if failure.status != _BROKEN_PIPE][:64]
+    first_gone = min([first, *(event["at"] for event in left)])  # a C program's exit is never known to be abrupt
 
     def is_echo(failure: Failure) -> bool:
+        if failure.status == _BROKEN_PIPE:
+            return mpirun_ended < failure.at + _LAG
         if failure.kind != "exit" or failure.signature or failure.certain:
             return False
         exited = exits.get(failure.rank, {})
         wordless = exited.get("abrupt") or not exited.get("last_lines")
         return bool(
-            (failure.status == _SOCKET_CLOSED and first < failure.at + _LAG)
+            (failure.status == _SOCKET_CLOSED and first_gone < failure.at + _LAG)
             or (wordless and any(abs(at - failure.at) < _LAG for at in signals))
             or (exited.get("abrupt") and first < failure.at)
         )
 
     return [failure._replace(signature=MPI_ABORTED) if is_echo(failure) else failure for failure in failures]
+
+
+def left_just_before(crash: Failure, exits: dict[int, Event]) -> int | None:
+    """The only rank that had ended well, if it was just then. UCX can crash when a peer goes without finalizing."""
+    left = [event for event in exits.values() if not event["code"] and event["at"] < crash.at + crash.slack]
+    return left[0]["rank"] if len(left) == 1 and crash.at - left[0]["at"] < _LAG else None
 
 
 def _abort(exited: Event, mpirun_ended: float) -> Failure | None:

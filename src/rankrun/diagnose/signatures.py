@@ -57,8 +57,12 @@ CATALOGUE = (
         "mpi.peer-gone",
         ECHO,
         r"lost communication with a remote daemon|MPI_ERR_PROC_(ABORTED|FAILED)|"
-        r"mca_btl_tcp.*(Connection reset|Broken pipe)|failed to read from remote process|PMIU?_write error",
+        r"mca_btl_tcp.*(Connection reset|Broken pipe)|failed to read from remote process|"
+        r"PMIU?_write error|PMI_Barrier returned -1",
         _GONE,
+    ),
+    Signature(
+        "tensorflow.peer-gone", ECHO, r"UnavailableError.*Collective ops is aborted|stopped sending heartbeats", _GONE
     ),
     Signature("jax.peer-gone", ECHO, r"another task died|detected fatal errors.*coordinat", _GONE),
     Signature("cuda.absurd-allocation", ECHO, r"more than 1EB", "it read garbage from a failed collective"),

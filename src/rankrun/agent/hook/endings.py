@@ -61,8 +61,8 @@ class Endings:
         setattr(owner, name, shutdown)
         self.watch_sys_exit(module)
 
-    def watch_sys_exit(self, mpi: Any) -> None:
-        """Under MPI, a rank that calls sys.exit(1) then waits in MPI_Finalize for ranks that wait for it."""
+    def watch_sys_exit(self, library: Any) -> None:
+        """Under MPI or JAX, a rank that calls sys.exit(1) then waits at its exit for ranks that wait for it."""
 
         def exit(status: Any = None, /) -> None:
             top = sys._getframe()

@@ -24,7 +24,7 @@ def start(folder: str) -> Callable[[], None]:
     channel = Channel(folder)
     endings = Endings(channel, hurry=bool(modules))
     actions = {"jax.distributed": jax_ranks.supply, "torch.distributed.distributed_c10d": endings.watch_process_group}
-    actions["mpi4py"] = endings.watch_sys_exit
+    actions["mpi4py"] = actions["jax"] = endings.watch_sys_exit
     actions["mpi4py.MPI"] = alone.check_mpi4py
 
     def after_basics(basics: object) -> None:

@@ -15,7 +15,12 @@ _MPI_CALL = re.compile(
     r"|m?probe|waitall|waitany|(?-i:Wait|Finalize|Split|Dup))\s*\(",
     re.IGNORECASE,
 )
-_COMMUNICATION_FILES = ("distributed/distributed_c10d.py", "distributed/rendezvous.py", "/mpi_ops.py")
+_COMMUNICATION_FILES = (
+    "distributed/distributed_c10d.py",
+    "distributed/rendezvous.py",
+    "/mpi_ops.py",
+    "/multihost_utils.py",
+)
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/", "/pudb/")
 _IDLE_CALLS = {"sleep", "print", "sched_yield", "flush", "write", "info", "debug", "warning"}
 
