@@ -50,10 +50,13 @@ def need_tools(*names):
 
 def wait_until(condition, describe=lambda: ""):
     deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"waited in vain. {describe()}"
-        time.sleep(0.02)
-    return result
+        # A condition that runs a program would otherwise take a core from what it waits for.
+        time.sleep(min(0.3, 0.02 + 4 * (time.monotonic() - began)))
 
 
 def base_environment(folder):

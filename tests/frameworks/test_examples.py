@@ -20,7 +20,7 @@ STALE = {
 @pytest.mark.parametrize("framework", ["tensorflow", "jax", "lightning", "accelerate"])
 def test_two_ranks_train_one_model(bench, lab, framework, placement):
     need(not PYTHON.exists() and "run make test-frameworks")
-    flags = ["-np", 2] if placement == "one node" else ["-H", "n1,n2"]
+    flags = ["--standalone", "-np", 2] if placement == "one node" else ["-H", "n1,n2"]
     job = bench.run(*flags, PYTHON, ROOT / f"examples/{framework}_train.py", env=STALE, on=lab["n1"])
     losses = [float(loss) for loss in re.findall(r":0: step +\d+  loss (\S+)", job.out)]
     assert losses[-1] < losses[0] / 100
