@@ -226,6 +226,12 @@ def test_under_mpi_a_crash_just_after_a_rank_left_is_doubted(left_at, doubted):
     ) == doubted
 
 
+def test_under_mpi_a_scripts_own_exit_with_14_is_no_echo():
+    raised = m.Raised(1, 5, True, "SystemExit", "14", "SystemExit: 14", [Frame("/job/train.py", 9, "main")], 14)
+    result = under_mpi(exited(9, 1, 0), event("raised", 5, node="n0") | dump(raised), event("doomed", 5, rank=1))
+    assert (result.report["cause"]["rank"], result.exit_code) == (1, 14)
+
+
 def test_different_statuses_are_different_failures():
     lines = judge(exited(1, 1, 3), exited(2, 1.1, 4)).text.splitlines()
     assert lines[0].endswith("n0:1 exited with status 3") and "  rank 2 also exited with status 4" in lines

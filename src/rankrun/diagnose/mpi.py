@@ -42,7 +42,7 @@ def sorted_out(failures: list[Failure], exits: dict[int, Event], mpirun_ended: f
         exited = exits.get(failure.rank, {})
         wordless = exited.get("abrupt") or not exited.get("last_lines")
         return bool(
-            (failure.status == _SOCKET_CLOSED and first_gone < failure.at + _LAG)
+            (failure.status == _SOCKET_CLOSED and not failure.frame and first_gone < failure.at + _LAG)
             or (wordless and any(abs(at - failure.at) < _LAG for at in signals))
             or (exited.get("abrupt") and first < failure.at)
         )
