@@ -11,10 +11,11 @@ from harness import need, need_tools
 # Where PyTorch makes a difference, Gloo is used. The rest run under MPI, which starts in a tenth of the time.
 WITH_GLOO = ("exception_exits_last", "abort", "exit_0", "loader_killed", "wait_for_storage", "other_collective")
 # Waiting MPI ranks spin, which slows every other test. So those that are much like another case are left out.
-LEFT_OUT = {"exit_3", "exception_exits_last", "abort", "loader_killed", "wait_for_storage", "spin_on_a_file"}
+LEFT_OUT = {"exit_3", "exception_exits_last", "abort", "wait_for_storage", "spin_on_a_file"}
 LEFT_OUT |= {"computes_in_native_code", "all_compute", "only_communicates", "imports_slowly"}
 CASES = [("gloo", name) for name in WITH_GLOO]
-CASES += [("mpi", name) for name in (*faults.CRASHES, *faults.HANGS) if name not in LEFT_OUT]
+UNDER_MPI = [name for name in (*faults.CRASHES, *faults.HANGS) if faults.ONLY.get(name, "mpi") == "mpi"]
+CASES += [("mpi", name) for name in UNDER_MPI if name not in LEFT_OUT]
 HEALTHY = [("mpi", name) for name in faults.HEALTHY if name not in LEFT_OUT]
 HEALTHY += [("gloo", name) for name in ("sleeps_between_collectives", "passes_messages", "cleans_up_after_an_error")]
 

@@ -17,24 +17,24 @@ def is_python(command: str) -> bool:
     return bool(_PYTHON.fullmatch(os.path.basename(command)))
 
 
-def python_target(argv: list[str]) -> tuple[str, str] | None:
-    """("script", PATH) or ("module", NAME) for an interpreter's command line, else None."""
-    words = iter(argv[1:])
+def python_target(argv: list[str]) -> tuple[str, str]:
+    """("script", PATH) or ("module", NAME) for an interpreter's command line, else two empty strings."""
+    words = iter(argv[1:] if is_python(argv[0]) else ())
     for word in words:
         if word in ("-W", "-X", "--check-hash-based-pycs"):
             next(words, None)
         elif not word.startswith("-"):
             return "script", word
         elif match := re.fullmatch(r"-[a-bd-ln-zA-VYZ]*([cm])(.*)", word, re.DOTALL):
-            return ("module", match[2] or next(words, "")) if match[1] == "m" else None
+            return ("module", match[2] or next(words, "")) if match[1] == "m" else ("", "")
         elif word == "-":
             break
-    return None
+    return "", ""
 
 
 def launcher(argv: list[str]) -> str | None:
     """The program's name, if it starts ranks itself."""
-    kind, target = (is_python(argv[0]) and python_target(argv)) or ("", "")
+    kind, target = python_target(argv)
     name = target if kind == "module" else os.path.basename(argv[0])
     return next((each for each in (name, " ".join([name, *argv[1:2]])) if each in _LAUNCHERS), None)
 

@@ -151,7 +151,7 @@ def _container(choices: Choices, argv: list[str]) -> Container | None:
                 raise UsageError(f"--{name} has no use without an image. Add --container IMAGE.")
         return None
     choices.imply("start-timeout", torchrun.JOIN_TIMEOUT)  # a node may have to pull the image
-    kind, script = (commands.is_python(argv[0]) and commands.python_target(argv)) or ("", "")
+    kind, script = commands.python_target(argv)
     folder = os.path.dirname(os.path.abspath(script))
     elsewhere = (
         kind == "script" and os.path.isfile(script) and os.path.relpath(folder).startswith("..") and folder != "/"

@@ -30,7 +30,7 @@ def probe(program: Program) -> list[Problem]:
     if problem:
         found.append(problem)
 
-    kind, target = (commands.is_python(command) and commands.python_target(program.argv)) or ("", "")
+    kind, target = commands.python_target(program.argv)
     if kind == "script" and (in_directory or os.path.isabs(target)):
         found += _check_script(target, program.cwd)
     elif kind == "module" and path and not found:
@@ -89,8 +89,8 @@ def _shell_slip(word: str) -> str:
     name, equals, _ = word.partition("=")
     if equals and name.isidentifier():
         return f"No shell reads the command. To set a variable, put -x {name}=... among rankrun's options."
-    first, blank, rest = word.partition(" ")
-    if blank and (commands.is_python(first) or " -" in blank + rest):
+    first, blank, _ = word.partition(" ")
+    if blank and (commands.is_python(first) or " -" in word):
         return "No shell reads the command, so it was taken as one name. Leave out the quotes around it."
     return ""
 

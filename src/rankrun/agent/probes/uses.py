@@ -21,7 +21,7 @@ def probe(program: Program) -> Uses:
     command = program.argv[0]
     path = commands.find(command, program.cwd, program.env) or command
     if commands.is_python(command):
-        kind, target = commands.python_target(program.argv) or ("", "")
+        kind, target = commands.python_target(program.argv)
     elif re.match(rb"#!.*python", commands.first_bytes(path) or b""):
         kind, target = "script", path
     else:

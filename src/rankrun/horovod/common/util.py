@@ -6,6 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any, Callable, TypeVar
 
+from ..core.collectives import share
 from . import basics
 from .basics import check_extension as check_extension
 
@@ -27,9 +28,7 @@ def num_rank_is_power_2(num_rank: int) -> bool:
 
 def split_list(items: Sequence[T], parts: int) -> list[Sequence[T]]:
     """The first parts are the longer ones."""
-    size, longer = divmod(len(items), parts)
-    edges = [part * size + min(part, longer) for part in range(parts + 1)]
-    return [items[start:end] for start, end in zip(edges, edges[1:])]
+    return [items[share(len(items), parts, part)] for part in range(parts)]
 
 
 def _taking_verbose(question: Callable[[], Any]) -> Callable[..., bool]:
